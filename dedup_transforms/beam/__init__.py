@@ -1,0 +1,1 @@
+"""DoFns and composite transforms: thin shells over `core`."""

@@ -1,0 +1,27 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+
+POSTGRES = ["psycopg[binary]>=3.1"]
+REDIS = ["redis>=5"]
+
+setup(
+    name="dedup-transforms",
+    version="0.1.0",
+    description="Make an at-least-once stream effectively once, on Apache Beam or without it",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=find_packages(include=["dedup_transforms*"]),
+    package_data={"dedup_transforms": ["py.typed", "*.yaml"]},
+    install_requires=(HERE / "requirements.txt").read_text(encoding="utf-8").splitlines(),
+    extras_require={
+        "postgres": POSTGRES,
+        "redis": REDIS,
+        "dev": ["build", "mypy", "pytest", "pytest-xdist", "ruff", *POSTGRES, *REDIS],
+        "bench": ["cachetools", "duckdb", "pyspark"],
+    },
+    entry_points={"console_scripts": ["dedup-transforms = dedup_transforms.cli.main:main"]},
+)
