@@ -1,0 +1,28 @@
+"""Makes an at-least-once stream effectively once.
+
+The names here and in `dedup_transforms.testing` are the whole public API. Each is imported when it is first
+asked for, so that the plain classes don't wait for Beam.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dedup_transforms.core.keys import CONTENT as CONTENT
+    from dedup_transforms.core.stream import StreamDeduplicator as StreamDeduplicator
+
+_MODULES = {
+    "CONTENT": "core.keys",
+    "StreamDeduplicator": "core.stream",
+}
+__all__ = list(_MODULES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

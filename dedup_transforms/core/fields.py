@@ -1,0 +1,101 @@
+"""Reading named fields from mappings, rows, tuples, dataclasses, protobuf messages and plain objects."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, Final
+
+Field = str | int
+
+MISSING: Final[Any] = object()
+
+_INDEX = re.compile(r"[0-9]{1,9}")
+
+
+def get_field(record: Any, name: Field) -> Any:
+    """Returns the field, or MISSING. A name is tried whole, then as a dotted path."""
+    value = record.get(name, MISSING) if type(record) is dict else _member(record, name)
+    if value is not MISSING or isinstance(name, int):
+        return value
+    dot = name.find(".")
+    while dot >= 0:
+        parent = _member(record, name[:dot])
+        if parent is not MISSING and (value := get_field(parent, name[dot + 1 :])) is not MISSING:
+            return value
+        dot = name.find(".", dot + 1)
+    return MISSING
+
+
+def members(record: Any) -> Mapping[Any, Any] | None:
+    """Returns all of a record's named fields, or None for a value that has none."""
+    if isinstance(record, Mapping):
+        return record
+    if _is_protobuf(record):
+        return {field.name: _from_protobuf(field, value) for field, value in record.ListFields()}
+    if isinstance(record, tuple) and hasattr(record, "_fields"):
+        return dict(zip(record._fields, record, strict=True))
+    if dataclasses.is_dataclass(record):
+        return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    if callable(record) or isinstance(record, str | bytes | tuple | list):
+        return None
+    # An object with no attributes keeps its value elsewhere, and must not equal all others of its kind.
+    return getattr(record, "__dict__", None) or None
+
+
+def without(record: Any, name: Field) -> Any:
+    """Returns the record less one field, found as `get_field` finds it. The record is not changed."""
+    named = members(record)
+    if named is None and isinstance(record, tuple | list):
+        named = dict(enumerate(record))
+    if named is None:
+        return record
+    if _slot(record, named, name) in named:
+        return {slot: value for slot, value in named.items() if slot != _slot(record, named, name)}
+    if isinstance(name, str):
+        for dot in re.finditer(r"\.", name):
+            parent, rest = _slot(record, named, name[: dot.start()]), name[dot.end() :]
+            if parent in named and get_field(named[parent], rest) is not MISSING:
+                return {**named, parent: without(named[parent], rest)}
+    return record
+
+
+def _slot(record: Any, named: Mapping[Any, Any], name: Field) -> Any:
+    index = _as_index(name)
+    if index is None or not isinstance(record, tuple | list) or not -len(named) <= index < len(named):
+        return name
+    return list(named)[index]
+
+
+def _member(record: Any, name: Field) -> Any:
+    if isinstance(record, Mapping):
+        return record.get(name, MISSING)
+    index = _as_index(name)
+    if isinstance(record, tuple | list) and index is not None:
+        return record[index] if -len(record) <= index < len(record) else MISSING
+    if isinstance(name, int):
+        return MISSING
+    if _is_protobuf(record):
+        # ListFields leaves out what is unset, where getattr would make up a default.
+        for field, value in record.ListFields():
+            if field.name == name:
+                return _from_protobuf(field, value)
+        return MISSING
+    value = getattr(record, name, MISSING)
+    return MISSING if callable(value) else value
+
+
+def _as_index(name: Field) -> int | None:
+    if isinstance(name, int):
+        return name
+    return int(name) if _INDEX.fullmatch(name) else None
+
+
+def _is_protobuf(record: Any) -> bool:
+    return hasattr(record, "ListFields") and hasattr(record, "DESCRIPTOR")
+
+
+def _from_protobuf(field: Any, value: Any) -> Any:
+    """Turns protobuf's own containers into Python's."""
+    if field.message_type is not None and field.message_type.GetOptions().map_entry:
+        return dict(value)
+    return list(value) if hasattr(value, "extend") else value
