@@ -1,0 +1,108 @@
+"""The `dedup-transforms` program. A command is a module with `add_arguments` and `run`."""
+
+import argparse
+import difflib
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, Final, NoReturn
+
+from dedup_transforms.cli.errors import UsageError
+
+_PROGRAM: Final = "dedup-transforms"
+_COMMANDS: Final = {
+    "files": "deduplicate files, or standard input",
+    "kafka": "deduplicate a Kafka topic, as a job on Flink",
+}
+_EXAMPLES: Final = f"""examples:
+  {_PROGRAM} files payments.jsonl --key id --time created_at --allowed-lateness 1m --output out
+  tail -f app.log | {_PROGRAM} files - --content --lifetime 1m
+
+Each command has its own --help."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+class _PassToBeam(argparse.Action):
+    def __call__(self, parser: Any, args: Any, values: Any, flag: str | None = None) -> None:
+        if isinstance(values, str):
+            args.beam_args.append(f"{flag}={values}")
+        else:
+            args.beam_args.extend([flag, *(values or ())])
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: Any, args: Any, values: Any, flag: str | None = None) -> None:
+        from importlib.metadata import version  # slow to import
+
+        print(_PROGRAM, version(_PROGRAM))
+        parser.exit()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        name = _top_parser().parse_args(words[:1]).command
+        command = importlib.import_module(f"{__package__}.{name}")
+        parser = _Parser(prog=f"{_PROGRAM} {name}", description=_COMMANDS[name].capitalize() + ".")
+        command.add_arguments(parser)
+        args = _parse(parser, words[1:])
+        status: int = command.run(args, args.beam_args)
+        return status
+    except UsageError as error:
+        print(f"{_PROGRAM}: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:
+        # Python flushes standard output again as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return 130
+
+
+def _top_parser() -> _Parser:
+    parser = _Parser(
+        prog=_PROGRAM, description="Makes an at-least-once stream effectively once.", epilog=_EXAMPLES
+    )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{files,kafka}")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _parse(parser: _Parser, words: list[str]) -> argparse.Namespace:
+    """Sets Beam's own options aside in `beam_args`. Any other unknown flag is an error."""
+    own = list(parser._option_string_actions)
+    options = words[: words.index("--")] if "--" in words else words
+    unknown = [flag for word in options if word[:2] == "--" and (flag := word.split("=")[0]) not in own]
+    beam = _beam_parser() if unknown else None
+    for flag in dict.fromkeys(unknown):
+        if beam is None or flag not in beam._option_string_actions:
+            near = difflib.get_close_matches(flag, own, 1)
+            raise UsageError(f"unknown option {flag}" + (f": did you mean {near[0]}?" if near else ""))
+        nargs = beam._option_string_actions[flag].nargs
+        parser.add_argument(flag, nargs=nargs, action=_PassToBeam, dest="beam_args", help=argparse.SUPPRESS)
+    args = parser.parse_intermixed_args(words, argparse.Namespace(beam_args=[]))
+    if beam is not None:
+        beam.parse_args(args.beam_args)
+    return args
+
+
+def _beam_parser() -> argparse.ArgumentParser:
+    from apache_beam.options import pipeline_options
+
+    class BeamParser(_Parser, pipeline_options._BeamArgumentParser):  # type: ignore[misc]
+        pass
+
+    parser = BeamParser(add_help=False, conflict_handler="resolve")
+    for group in pipeline_options.PipelineOptions.__subclasses__():
+        group._add_argparse_args(parser)
+    return parser

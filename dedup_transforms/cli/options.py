@@ -1,0 +1,114 @@
+"""The flags that both commands share, and their translation into the transform's settings."""
+
+import argparse
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Final
+
+from dedup_transforms.cli.errors import UsageError
+from dedup_transforms.core.keys import CONTENT
+
+_FLAGS: Final = {
+    "event_time": "--time",
+    'expiry="sliding"': "--expiry sliding",
+    "compare needs a key other than CONTENT": "--compare and --compare-content need --key, not --content",
+    "ignore leaves fields out of CONTENT: use CONTENT as the key, or to compare": (
+        "--ignore leaves fields out of the content: use it with --content or --compare-content"
+    ),
+    "seconds, a timedelta, or text": "a duration",
+    **{
+        setting: "--" + setting.replace("_", "-")
+        for setting in ("allowed_lateness", "time_unit", "time_format", "timezone", "max_future", "max_keys")
+    },
+    **{f"{word} must": f"--{word} must" for word in ("key", "compare", "ignore", "lifetime", "shards")},
+}
+# A quoted value is matched too, so that a setting's name inside it is left alone.
+_SETTING: Final = re.compile("|".join([r"(?<!\w)'[^']*'", *(rf"(?<![-\w]){re.escape(s)}" for s in _FLAGS)]))
+
+
+def add_rule_options(parser: argparse.ArgumentParser) -> None:
+    same = parser.add_argument_group("which records are the same")
+    same.add_argument("--key", action="append", metavar="FIELD", help="a key field; repeat it for several")
+    same.add_argument("--content", action="store_true", help="use the whole record as the key")
+    same.add_argument(
+        "--ignore",
+        action="append",
+        metavar="FIELD",
+        help="leave a field that retries change out of the content",
+    )
+    same.add_argument(
+        "--compare",
+        action="append",
+        metavar="FIELD",
+        help="a repeated key with another value in this field is a conflict, not a duplicate",
+    )
+    same.add_argument("--compare-content", action="store_true", help="as --compare, for the whole record")
+
+    time = parser.add_argument_group("event time")
+    time.add_argument("--time", metavar="FIELD", help="the field with the time, which retries must keep")
+    time.add_argument(
+        "--allowed-lateness", metavar="DURATION", help="how far behind a record may be, such as 10s, 5m or 1d"
+    )
+    time.add_argument(
+        "--time-unit", metavar="UNIT", help="s, ms, us or ns (default: told by a number's size)"
+    )
+    time.add_argument(
+        "--time-format", metavar="FORMAT", help="a strptime format, such as '%%d/%%m/%%Y %%H:%%M'"
+    )
+    time.add_argument("--timezone", metavar="ZONE", help="the zone of times that give none (default: UTC)")
+    time.add_argument(
+        "--max-future",
+        default="1h",
+        metavar="DURATION|none",
+        help="a time further ahead of the clock is invalid (default: 1h)",
+    )
+
+    memory = parser.add_argument_group("how long keys are remembered")
+    memory.add_argument("--lifetime", metavar="DURATION", help="a key may rightly recur after this long")
+    memory.add_argument(
+        "--expiry",
+        choices=["fixed", "sliding"],
+        default="fixed",
+        help="whether a duplicate renews the lifetime (sliding) or not (fixed, the default)",
+    )
+    memory.add_argument(
+        "--max-keys", type=int, metavar="N", help="hold at most N keys; retries of those let go are late"
+    )
+    memory.add_argument("--shards", type=int, metavar="N", help="how many parts the keys are kept in on Beam")
+
+
+def rule_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of `DeduplicateEvents`. `shards` is there only if it was given."""
+    if args.key and args.content:
+        raise UsageError("give --key or --content, not both")
+    if not args.key and not args.content:
+        raise UsageError(
+            "say which records are the same: give --key FIELD, or --content for the whole record"
+        )
+    if args.compare and args.compare_content:
+        raise UsageError("give --compare or --compare-content, not both")
+    return {
+        "key": CONTENT if args.content else args.key,
+        "event_time": args.time,
+        "allowed_lateness": args.allowed_lateness,
+        "time_unit": args.time_unit,
+        "time_format": args.time_format,
+        "timezone": args.timezone,
+        "max_future": None if args.max_future.lower() == "none" else args.max_future,
+        "ignore": args.ignore,
+        "lifetime": args.lifetime,
+        "expiry": args.expiry,
+        "max_keys": args.max_keys,
+        "compare": CONTENT if args.compare_content else args.compare,
+        **({} if args.shards is None else {"shards": args.shards}),
+    }
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Turns the library's refusal of a setting into a UsageError that names the flag."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise UsageError(_SETTING.sub(lambda word: _FLAGS.get(word[0], word[0]), str(error))) from error
