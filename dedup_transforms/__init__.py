@@ -9,10 +9,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dedup_transforms.core.keys import CONTENT as CONTENT
+    from dedup_transforms.core.near_filter import NearDuplicateFilter as NearDuplicateFilter
+    from dedup_transforms.core.similar import Match as Match
     from dedup_transforms.core.stream import StreamDeduplicator as StreamDeduplicator
 
 _MODULES = {
     "CONTENT": "core.keys",
+    "Match": "core.similar",
+    "NearDuplicateFilter": "core.near_filter",
     "StreamDeduplicator": "core.stream",
 }
 __all__ = list(_MODULES)
