@@ -1,0 +1,135 @@
+"""A Flink session cluster of one JobManager and one TaskManager, and Beam's job server."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from cluster.jars import flink_jars
+from cluster.processes import HOST, Process, free_port, is_listening, java
+
+ROOT = Path(__file__).parent.parent
+
+_JOB_MANAGER = "org.apache.flink.runtime.entrypoint.StandaloneSessionClusterEntrypoint"
+_TASK_MANAGER = "org.apache.flink.runtime.taskexecutor.TaskManagerRunner"
+
+
+class Flink:
+    def __init__(self, folder: Path, series: str, quick_start: bool = True) -> None:
+        self.folder = folder
+        self._jars = flink_jars(series)
+        self._quick_start = quick_start
+        self._rest_port, self._job_port, self._expansion_port = free_port(), free_port(), free_port()
+        self.job_endpoint = f"{HOST}:{self._job_port}"
+        self.expansion_service = f"{HOST}:{self._expansion_port}"
+        self.address = f"{HOST}:{self._rest_port}"
+        self._processes: dict[str, Process] = {}
+        self._http = requests.Session()
+        self._http.trust_env = False  # No proxy for loopback.
+        settings = {
+            "jobmanager.rpc.address": HOST,
+            "jobmanager.rpc.port": free_port(),
+            "jobmanager.bind-host": HOST,
+            "rest.address": HOST,
+            "rest.bind-address": HOST,
+            "rest.port": self._rest_port,
+            "taskmanager.host": HOST,
+            "taskmanager.bind-host": HOST,
+            "taskmanager.numberOfTaskSlots": 8,
+            # Flink's start script would work these out.
+            "taskmanager.cpu.cores": 2,
+            "taskmanager.memory.task.heap.size": "1536m",
+            "taskmanager.memory.task.off-heap.size": "512m",
+            "taskmanager.memory.framework.heap.size": "128m",
+            "taskmanager.memory.framework.off-heap.size": "128m",
+            "taskmanager.memory.network.min": "128m",
+            "taskmanager.memory.network.max": "128m",
+            "taskmanager.memory.managed.size": "256m",
+            "taskmanager.memory.jvm-metaspace.size": "512m",
+            "taskmanager.memory.jvm-overhead.min": "256m",
+            "taskmanager.memory.jvm-overhead.max": "256m",
+            "io.tmp.dirs": folder,
+            "web.tmpdir": folder,
+            "classloader.resolve-order": "parent-first",
+            "execution.checkpointing.dir": (folder / "checkpoints").as_uri(),
+            "execution.checkpointing.savepoint-dir": (folder / "savepoints").as_uri(),
+            "restart-strategy.type": "fixed-delay",
+            "restart-strategy.fixed-delay.attempts": 1000,
+            "restart-strategy.fixed-delay.delay": "1s",
+            # A killed TaskManager is noticed at the next heartbeat, and the REST API is current.
+            "heartbeat.interval": "1s",
+            "metrics.fetcher.update-interval": "500ms",
+            "web.refresh-interval": "200ms",
+            "web.checkpoints.history": 1000,
+        }
+        (folder / "config.yaml").write_text("".join(f"{name}: {value}\n" for name, value in settings.items()))
+        worker = folder / "worker.sh"
+        worker.write_text(
+            f'#!/bin/sh\ncd {shlex.quote(str(ROOT))} && exec {shlex.quote(sys.executable)} -m cluster.worker "$@"\n'
+        )
+        worker.chmod(0o700)
+        # Beam's LOOPBACK workers would listen on every interface. These are the TaskManager's children.
+        self.worker_args = [
+            "--environment_type=PROCESS",
+            f"--environment_config={json.dumps({'command': str(worker)})}",
+            "--experiments=disable_logging_submission_environment",
+        ]
+        self.beam_args = [f"--job_endpoint={self.job_endpoint}", *self.worker_args]
+
+    def start(self) -> None:
+        self._start("jobmanager", java(self._jars, "768m"), _JOB_MANAGER, "--configDir", self.folder)
+        self.start_task_manager()
+        self._start(
+            "jobserver",
+            java(self._jars, "768m"),
+            "JobServer",
+            self.address,
+            str(self._job_port),
+            str(self._expansion_port),
+            self.folder / "artifacts",
+            next(jar for jar in self._jars if jar.name.startswith("jamm")),
+        )
+
+    def start_task_manager(self) -> None:
+        command = java(self._jars, "2g", self._quick_start)
+        self._start("taskmanager", command, _TASK_MANAGER, "--configDir", self.folder)
+
+    def kill_task_manager(self) -> None:
+        self._processes["taskmanager"].stop()
+
+    def python_workers(self) -> list[int]:
+        return self._processes["taskmanager"].children()
+
+    def kill_python_workers(self) -> None:
+        for worker in self._processes["taskmanager"].wait_for("a Python worker ran", self.python_workers):
+            os.kill(worker, signal.SIGKILL)
+
+    def worker_log(self) -> str:
+        """The TaskManager's log, which the Python workers write to as well."""
+        return self._processes["taskmanager"].output()
+
+    def wait_until_ready(self) -> None:
+        self._processes["jobmanager"].wait_for("it listened", lambda: is_listening(self._rest_port))
+        self._processes["jobserver"].wait_for("it listened", lambda: is_listening(self._job_port))
+        self._processes["taskmanager"].wait_for(
+            "it registered", lambda: self.rest("overview")["taskmanagers"]
+        )
+
+    def rest(self, path: str, method: str = "GET", **body: object) -> Any:
+        reply = self._http.request(method, f"http://{self.address}/{path}", json=body or None, timeout=60)
+        reply.raise_for_status()
+        return reply.json()
+
+    def stop(self) -> None:
+        for process in self._processes.values():
+            process.stop()
+
+    def _start(self, name: str, command: list[str], *arguments: str | Path) -> None:
+        self._processes[name] = Process([*command, *arguments], self.folder / f"{name}.log")

@@ -1,0 +1,106 @@
+"""A job on the cluster: submitted by a real command, then watched and steered through Flink's REST API."""
+
+from __future__ import annotations
+
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from cluster.flink import ROOT, Flink
+from cluster.processes import ClusterError, Process, wait_for
+
+KAFKA_COMMAND = ("-m", "dedup_transforms", "kafka")
+_ENDED = ("FINISHED", "CANCELED", "FAILED")
+
+T = TypeVar("T")
+
+
+class Job:
+    """Runs Python with `arguments` and the cluster's own options. Leaving the `with` cancels the job."""
+
+    def __init__(self, flink: Flink, arguments: Sequence[str]) -> None:
+        self._flink = flink
+        self._name = f"job-{uuid.uuid4().hex[:8]}"
+        self._id: str | None = None
+        options = [f"--expansion-service={flink.expansion_service}", f"--job_name={self._name}"]
+        command = [sys.executable, *arguments, *options, *flink.beam_args]
+        self.client = Process(command, flink.folder / f"{self._name}.log", cwd=ROOT)
+
+    def __enter__(self) -> Job:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is not KeyboardInterrupt and self._find() and self.state() not in _ENDED:
+                self.rest("?mode=cancel", "PATCH")
+                self.wait_until_ended()
+        finally:
+            self.client.stop()
+
+    def rest(self, path: str = "", method: str = "GET", **body: object) -> Any:
+        job_id = self._id or self.client.wait_for("Flink had the job", self._find)
+        return self._flink.rest(f"jobs/{job_id}{path}", method, **body)
+
+    def state(self) -> str:
+        return str(self.rest("/status")["status"])
+
+    def failures(self) -> list[str]:
+        return [entry["stacktrace"] for entry in self.rest("/exceptions")["exceptionHistory"]["entries"]]
+
+    def wait_for(self, what: str, condition: Callable[[], T | None], timeout: float = 120) -> T:
+        """Like `processes.wait_for`, but says what went wrong in the job."""
+        try:
+            return self.client.wait_for(what, condition, timeout)
+        except ClusterError as error:
+            failures = self.failures() if self._find() else []
+            raise ClusterError("\n".join([str(error), *(text[-3000:] for text in failures[:1])])) from None
+
+    def wait_until_ended(self) -> str:
+        wait_for("the job to end", lambda: self.state() in _ENDED)
+        return self.state()
+
+    def checkpoints(self) -> list[dict[str, Any]]:
+        """The completed ones, oldest first."""
+        history = self.rest("/checkpoints")["history"]
+        return [entry for entry in reversed(history) if entry["status"] == "COMPLETED"]
+
+    def wait_for_checkpoint(self) -> None:
+        """Until one that began after this call is complete."""
+        self.wait_for("it ran", lambda: self.state() == "RUNNING")
+        begun = max((entry["id"] for entry in self.rest("/checkpoints")["history"]), default=0)
+        self.wait_for("a checkpoint", lambda: any(entry["id"] > begun for entry in self.checkpoints()))
+
+    def savepoint(self) -> str:
+        return self._await_savepoint(self.rest("/savepoints", "POST", **{"cancel-job": False}))
+
+    def stop(self, drain: bool = False) -> str:
+        """What `flink stop` does. Returns the savepoint."""
+        path = self._await_savepoint(self.rest("/stop", "POST", drain=drain))
+        self.wait_until_ended()
+        return path
+
+    def metrics(self, name: str) -> list[float]:
+        """The values, in every subtask, of the metrics whose names end so."""
+        values = []
+        for vertex in self.rest()["vertices"]:
+            path = f"/vertices/{vertex['id']}/metrics"
+            for metric in self.rest(path):
+                if metric["id"].endswith(name):
+                    values += [
+                        float(found["value"]) for found in self.rest(f"{path}?get={quote(metric['id'])}")
+                    ]
+        return values
+
+    def _await_savepoint(self, trigger: dict[str, str]) -> str:
+        path = f"/savepoints/{trigger['request-id']}"
+        outcome = wait_for("the savepoint", lambda: self.rest(path).get("operation"))
+        if "location" not in outcome:
+            raise ClusterError(f"the savepoint failed: {outcome['failure-cause']['stack-trace'][:3000]}")
+        return str(outcome["location"])
+
+    def _find(self) -> str | None:
+        jobs = self._flink.rest("jobs/overview")["jobs"]
+        self._id = next((job["jid"] for job in jobs if job["name"] == self._name), None)
+        return self._id

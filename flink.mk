@@ -1,0 +1,16 @@
+# These need a JDK (17), Maven and, for the tests, PostgreSQL's server. FLINK=2.0 picks that version.
+export FLINK ?= 1.20
+
+.PHONY: flink-demo test-flink test-flink-long bench-flink
+
+flink-demo: $(ENV)
+	$(PYTHON) -m cluster.demo
+
+test-flink: $(ENV)
+	$(PYTHON) -m pytest tests/flink --ignore tests/flink/long --durations 5
+
+test-flink-long: $(ENV)
+	$(PYTHON) -m pytest tests/flink/long --capture no
+
+bench-flink: $(ENV)
+	$(PYTHON) -m benchmarks.flink
