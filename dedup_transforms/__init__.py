@@ -8,15 +8,29 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from dedup_transforms.beam.batches import DeduplicateBatches as DeduplicateBatches
+    from dedup_transforms.beam.deduplicate import DeduplicateEvents as DeduplicateEvents
+    from dedup_transforms.beam.split_late import SplitLate as SplitLate
+    from dedup_transforms.content.batching import AsyncContentDeduplicator as AsyncContentDeduplicator
+    from dedup_transforms.content.deduplicator import ContentDeduplicator as ContentDeduplicator
+    from dedup_transforms.content.store import StoreError as StoreError
+    from dedup_transforms.core.bounded import BoundedDedupe as BoundedDedupe
     from dedup_transforms.core.keys import CONTENT as CONTENT
     from dedup_transforms.core.near_filter import NearDuplicateFilter as NearDuplicateFilter
     from dedup_transforms.core.similar import Match as Match
     from dedup_transforms.core.stream import StreamDeduplicator as StreamDeduplicator
 
 _MODULES = {
+    "AsyncContentDeduplicator": "content.batching",
+    "BoundedDedupe": "core.bounded",
     "CONTENT": "core.keys",
+    "ContentDeduplicator": "content.deduplicator",
+    "DeduplicateBatches": "beam.batches",
+    "DeduplicateEvents": "beam.deduplicate",
     "Match": "core.similar",
     "NearDuplicateFilter": "core.near_filter",
+    "SplitLate": "beam.split_late",
+    "StoreError": "content.store",
     "StreamDeduplicator": "core.stream",
 }
 __all__ = list(_MODULES)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from datetime import datetime
+from typing import Final
 
 from dedup_transforms.core.errors import brief
 from dedup_transforms.core.rules import LATE, UNIQUE, Rules
@@ -17,6 +18,10 @@ from dedup_transforms.core.times import (
     read_duration,
     scale_to_micros,
 )
+from dedup_transforms.core.values import dump_value, load_value, seal_state, unseal_state
+
+_KIND: Final = "StreamDeduplicator"
+_VERSION: Final = 1
 
 
 class StreamDeduplicator:
@@ -53,6 +58,28 @@ class StreamDeduplicator:
     def state_size(self) -> int:
         """The number of keys that are remembered."""
         return len(self._seen)
+
+    def snapshot(self) -> bytes:
+        """Raises TypeError, naming the type, for a key that could not be restored."""
+        state = {
+            "duplicates": self.duplicates,
+            "late": self.late,
+            "horizon": self._horizon,
+            "keys": [[dump_value(key), time] for key, (time, _) in self._seen],
+        }
+        return seal_state(_KIND, _VERSION, {}, state)
+
+    def restore(self, data: bytes) -> None:
+        """Replaces the state and the counters. Raises ValueError, and changes nothing, for damage.
+
+        The lateness may have changed. The watermark does not fall, since older keys are already forgotten.
+        """
+        state, _ = unseal_state(_KIND, _VERSION, {}, data)
+        self._seen = SeenSet(self._rules, marks=[(load_value(key), (time, 0)) for key, time in state["keys"]])
+        self.duplicates, self.late, self._horizon = state["duplicates"], state["late"], state["horizon"]
+        for _, time in state["keys"]:
+            self._horizon = max(self._horizon, self._rules.horizon(time))
+        self._seen.forget(self._horizon)
 
 
 def _read_time(event_time: object) -> int:

@@ -1,0 +1,1 @@
+"""Deduplication by content and the wall clock: in memory, or shared through Redis."""
