@@ -21,6 +21,9 @@ from typing import Final, Literal
 from dedup_transforms.core.errors import brief
 from dedup_transforms.core.times import NEVER, DurationLike, read_duration, show_duration
 
+DEFAULT_SHARDS: Final = 8
+MAX_SHARDS: Final = 4096
+
 Expiry = Literal["fixed", "sliding"]
 Mark = tuple[int, int]
 """A time and a payload's digest."""

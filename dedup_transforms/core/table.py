@@ -43,7 +43,7 @@ class _Run:
     def find(self, wanted: NDArray[np.int64]) -> NDArray[np.int64]:
         first: NDArray[np.int64] = self.index.searchsorted(wanted)
         hit = self.index.take(first, mode="clip") & _PREFIX_BITS == wanted
-        first = first[hit]
+        first = first.compress(hit)
         if not len(first):
             return first
         counts = self.index.searchsorted(wanted[hit] | _POSITION_BITS, "right") - first

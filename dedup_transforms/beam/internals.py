@@ -1,0 +1,22 @@
+"""The two things that Beam offers no public way to do. Tests fail if a new Beam changes either."""
+
+import apache_beam as beam
+from xxhash import xxh3_64_hexdigest
+
+
+def with_windowing(pcoll: beam.PCollection, windowing: beam.Windowing) -> beam.PCollection:
+    """Declares the windowing of elements whose windows a DoFn has set, as Beam's own Reshuffle does."""
+    pcoll._windowing = windowing
+    return pcoll
+
+
+def pin_transform_id(output: beam.PCollection) -> None:
+    """Gives the step that made `output` an id that depends on its label alone.
+
+    Saved timers hold that id. Beam's own ends in a pipeline-wide counter, so one more step upstream would
+    keep a savepoint from restoring.
+    """
+    step = output.producer
+    step = step.parts[0] if step.parts else step  # with_outputs wraps the ParDo
+    label_digest = xxh3_64_hexdigest(step.full_label.encode())
+    output.pipeline.component_id_map._obj_to_id[step] = f"dedup_transforms_{label_digest}"

@@ -1,0 +1,39 @@
+"""What travels between the steps. Beam's cost is per element, so records travel in packs."""
+
+from typing import Final
+
+import msgspec
+
+Item = tuple[bytes, int, bytes]
+"""An encoded element, its timestamp in microseconds, and its encoded window (empty for the global one)."""
+
+Judged = tuple[bytes, list[Item]]
+"""A verdict for each record, and the items that hold those records."""
+
+
+class Pack(msgspec.Struct, omit_defaults=True):
+    """Records for one shard; with none, its greeting. Packs can wait in state: see docs/formats.md."""
+
+    rows: bytes = b""
+    items: list[Item] = []
+    keys: list[bytes] = []
+    """Encoded keys, where a fingerprint is not enough."""
+
+    # Only a run on files sets these: it brings its own order, horizons and earlier state.
+    number: int | None = None
+    horizons: bytes = b""
+    earlier_floor: int | None = None
+    is_last: bool = False
+
+
+class KeyPack(msgspec.Struct, array_like=True):
+    """The records of one key that a gate let through, and the horizon that it judged them by."""
+
+    horizon: int
+    marks: list[tuple[int, int]]
+    items: list[Item]
+
+
+encode: Final = msgspec.msgpack.encode
+decode_pack: Final = msgspec.msgpack.Decoder(Pack).decode
+decode_key_pack: Final = msgspec.msgpack.Decoder(KeyPack).decode

@@ -1,0 +1,193 @@
+"""The stateless first step: it reads each record, sets invalid ones aside, and packs the rest by shard."""
+
+import traceback
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Final
+
+import apache_beam as beam
+import numpy as np
+from apache_beam.transforms.window import GlobalWindow, GlobalWindows, SlidingWindows
+from apache_beam.typehints import row_type
+from apache_beam.utils import windowed_value
+from numpy.typing import NDArray
+
+from dedup_transforms.beam.internals import with_windowing
+from dedup_transforms.beam.messages import Item, Pack, encode
+from dedup_transforms.beam.reporting import count, warn
+from dedup_transforms.beam.shard import wall_clock
+from dedup_transforms.core.columns import Reading, read_columns
+from dedup_transforms.core.errors import BadRecord, brief
+from dedup_transforms.core.fields import Field
+from dedup_transforms.core.ladder import END_OF_TIME
+from dedup_transforms.core.ledger import rows_to_bytes, split_by_shard
+from dedup_transforms.core.reading import EventTimeReader, Function, KeyReader, parse_record
+
+GLOBAL: Final = (GlobalWindow(),)
+_INVALID: Final = "invalid"
+_MOST_RECORDS: Final = 32_768
+_MOST_BYTES: Final = 8 << 20
+
+
+@dataclass(frozen=True)
+class Readers:
+    keys: KeyReader | None
+    clock: EventTimeReader
+    parse: Function | None
+
+    def __post_init__(self) -> None:
+        if self.parse is not None and not callable(self.parse):
+            raise TypeError(f"parse must be a function, such as json.loads, not {brief(self.parse)}")
+
+
+class Packer(beam.DoFn):
+    """Gives `(shard, encoded pack)` pairs and invalid rows, both in the global window."""
+
+    def __init__(self, source: beam.PCollection, readers: Readers, shards: int, sends_keys: bool) -> None:
+        windows = source.windowing.windowfn
+        if isinstance(windows, SlidingWindows) and windows.size > windows.period:
+            raise ValueError(
+                "the input has overlapping windows, which copy each element: deduplicate first, then window"
+            )
+        self.readers = readers
+        self.shards = shards
+        self.sends_keys = sends_keys
+        self._bounded = source.is_bounded
+        self._window_coder = None if isinstance(windows, GlobalWindows) else windows.get_window_coder()
+
+    def encode_window(self, window: Any) -> bytes:
+        return b"" if self._window_coder is None else bytes(self._window_coder.encode(window))
+
+    def times_from(self, stamps: Iterable[int]) -> NDArray[np.int64] | None:
+        """The elements' timestamps as event times, if there is no other."""
+        if self.readers.clock.event_time is not None:
+            return None
+        times = np.fromiter(stamps, np.int64)
+        if self._bounded:  # a grouping stamps its results with the end of time, which is no time at all
+            times[times >= END_OF_TIME] = 0
+        return times
+
+    def pack(
+        self, shard: int, reading: Reading, chosen: NDArray[np.intp], items: list[Item], stamp: int
+    ) -> Any:
+        keys = [reading.keys[row] for row in chosen.tolist()] if self.sends_keys else []
+        pack = Pack(rows_to_bytes(reading.rows.take(chosen, axis=0)), items, keys)
+        return windowed_value.create((shard, encode(pack)), stamp, GLOBAL)
+
+    @staticmethod
+    def invalid(element: Any, stamp: int, problem: BadRecord) -> Any:
+        count("invalid", 1)
+        warn(problem.reason, "Invalid records (%s) are going to the invalid output.", problem.reason)
+        stack = "".join(traceback.format_exception(problem))
+        row = beam.Row(
+            element=element, msg=_storable(str(problem)), stack=_storable(stack), reason=problem.reason
+        )
+        return beam.pvalue.TaggedOutput(_INVALID, windowed_value.create(row, stamp, GLOBAL))
+
+
+class PackElements(Packer):
+    """Gathers the elements of a bundle, a bounded number at a time, and reads them in bulk."""
+
+    def __init__(
+        self, source: beam.PCollection, readers: Readers, shards: int, sends_keys: bool = False
+    ) -> None:
+        super().__init__(source, readers, shards, sends_keys)
+        self._coder = element_coder(source)
+
+    def start_bundle(self) -> None:
+        self._encode = self._coder.get_impl().encode
+        self._clear()
+
+    def process(self, element: Any, whole: Any = beam.DoFn.WindowedValueParam) -> Iterable[Any] | None:
+        try:
+            encoded = self._encode(element)
+        except Exception as error:
+            problem = BadRecord("unencodable", f"Beam's {self._coder} can't encode the element: {error}")
+            return [self.invalid(element, whole.timestamp_micros, problem)]
+        window = b"" if self._window_coder is None else self.encode_window(whole.windows[0])
+        self._elements.append(element)
+        self._items.append((encoded, whole.timestamp_micros, window))
+        self._bytes += len(encoded)
+        return (
+            self.finish_bundle() if len(self._items) >= _MOST_RECORDS or self._bytes >= _MOST_BYTES else None
+        )
+
+    def finish_bundle(self) -> Iterator[Any]:
+        elements, items = self._elements, self._items
+        self._clear()
+        if not items:
+            return
+        if self.readers.parse is not None:
+            elements_read, unparseable = self._parse(elements, self.readers.parse)
+        else:
+            elements_read, unparseable = elements, {}
+        reading = self.read(elements_read, self.times_from(item[1] for item in items), unparseable)
+        for position, problem in reading.problems.items():
+            yield self.invalid(elements[position], items[position][1], problem)
+        for shard, chosen in self.split(reading):
+            packed = [items[position] for position in reading.valid[chosen].tolist()]
+            yield self.pack(shard, reading, chosen, packed, min([item[1] for item in packed]))
+
+    def read(
+        self, records: list[Any], stamps: NDArray[np.int64] | None, unparseable: dict[int, BadRecord]
+    ) -> Reading:
+        def column(name: Field) -> list[Any]:
+            return [record.get(name) if type(record) is dict else None for record in records]
+
+        def record(position: int) -> Any:
+            if position in unparseable:
+                raise unparseable[position]
+            return records[position]
+
+        return read_columns(
+            self.readers.keys, self.readers.clock, len(records), column, record, wall_clock(), stamps
+        )
+
+    def split(self, reading: Reading) -> list[tuple[int, NDArray[np.intp]]]:
+        return split_by_shard(reading.rows, self.shards)
+
+    @staticmethod
+    def _parse(elements: list[Any], parse: Function) -> tuple[list[Any], dict[int, BadRecord]]:
+        records, unparseable = [], {}
+        for position, element in enumerate(elements):
+            try:
+                records.append(parse_record(parse, element))
+            except BadRecord as problem:
+                records.append(None)
+                unparseable[position] = problem
+        return records, unparseable
+
+    def _clear(self) -> None:
+        self._elements: list[Any] = []
+        self._items: list[Item] = []
+        self._bytes = 0
+
+
+def element_coder(source: beam.PCollection) -> beam.coders.Coder:
+    return beam.coders.registry.get_coder(source.element_type or Any)
+
+
+def run_packer(source: beam.PCollection, packer: Packer) -> tuple[beam.PCollection, beam.PCollection]:
+    """Returns the packs and the invalid rows."""
+    outputs = source | "Pack" >> beam.ParDo(packer).with_output_types(Any).with_outputs(
+        _INVALID, main="packs"
+    )
+    packs, invalid = outputs.packs, outputs[_INVALID]
+    packs.element_type = beam.typehints.KV[int, bytes]
+    has_schema = row_type.RowTypeConstraint.from_user_type(source.element_type) or isinstance(
+        source.element_type, row_type.RowTypeConstraint
+    )
+    invalid.element_type = row_type.RowTypeConstraint.from_fields(
+        [
+            ("element", source.element_type if has_schema else Any),
+            ("msg", str),
+            ("stack", str),
+            ("reason", str),
+        ]
+    )
+    unwindowed = beam.Windowing(GlobalWindows())
+    return with_windowing(packs, unwindowed), with_windowing(invalid, unwindowed)
+
+
+def _storable(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()
