@@ -1,0 +1,239 @@
+"""Seeded histories of faults, checked against the model. A failure names the seed that replays it."""
+
+import dataclasses
+import json
+import math
+import random
+from collections import defaultdict
+
+import pytest
+
+from dedup_transforms.beam import shard
+from dedup_transforms.beam.cache import SIZE_VARIABLE
+from dedup_transforms.core.ladder import Ladder
+from dedup_transforms.core.rules import Rules
+from dedup_transforms.core.times import SECOND
+from tests.beam.simulator import Job
+from tests.model import Model, disordered_records
+
+LADDER = Ladder(SECOND, 3600 * SECOND)
+FAR = 4_000_000_000 * SECOND
+SETTINGS = {
+    "plain": {},
+    "compare": {"compares": True},
+    "fixed": {"lifetime": 7 * SECOND, "compares": True},
+    "sliding": {"lifetime": 7 * SECOND, "sliding": True},
+}
+layouts = pytest.mark.parametrize("layout", ["sharded", "per_key"])
+all_settings = pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
+
+
+def bundles(rng, compares):
+    drawn = enumerate(disordered_records(rng, 80))
+    records = [(serial, key, time * SECOND, payload * compares) for serial, (key, time, payload) in drawn]
+    while records:
+        size = rng.choice([1, 3, 10])
+        yield records[:size]
+        records = records[size:]
+
+
+@layouts
+@all_settings
+def test_retried_bundles_and_a_cold_cache_change_nothing(layout, settings):
+    for seed in range(12):
+        rng = random.Random(seed)
+        rules = Rules(rng.choice([0, 5, 20]) * SECOND, **settings)
+        job, model = Job(layout, rules, LADDER, 2, rng), Model(rules.lifetime, rules.sliding)
+        expected, watermark = [], -math.inf
+        for bundle in bundles(rng, rules.compares):
+            horizon = (watermark if watermark >= 0 else -math.inf) - rules.lateness
+            expected += [model.judge(key, time, horizon, payload) for _, key, time, payload in bundle]
+            watermark = max(watermark, bundle[-1][2])
+            if rng.random() < 0.3:
+                checkpoint, before = job.checkpoint(), job.watermark
+                job.send(bundle)
+                job.advance(watermark, rounds=rng.randrange(6))
+                job.roll_back(checkpoint)
+                job.watermark = before
+            if rng.random() < 0.2:
+                job.lose_cache()
+            job.send(bundle)
+            job.advance(watermark)
+        assert job.verdicts() == expected, seed
+
+
+def run_with_faults(rng, job, faults):
+    """Returns each record, with whether it was on time by the true watermark, before any excuse."""
+    history, watermark, highest_horizon = [], -math.inf, -math.inf
+    for bundle in bundles(rng, job.rules.compares):
+        job.send(bundle)
+        history += [(record, record[2] >= highest_horizon) for record in bundle]
+        watermark = max(watermark, bundle[-1][2])
+        job.advance(watermark, rounds=rng.choice([0, 1, 2, 20]))
+        highest_horizon = max(highest_horizon, watermark - job.rules.lateness)
+        fault = rng.choice(faults) if rng.random() < 0.2 else None
+        if fault == "false end":
+            job.advance(math.inf, rounds=rng.choice([1, 2, 5]))
+            job.restore(job.rules)
+        elif fault == "far watermark":
+            job.advance(FAR, rounds=rng.choice([1, 20]))
+        elif fault == "lateness":
+            job.restore(dataclasses.replace(job.rules, lateness=rng.choice([0, 5, 60]) * SECOND))
+            highest_horizon = max(highest_horizon, watermark - job.rules.lateness)
+        elif fault == "cache":
+            job.lose_cache()
+    return history
+
+
+def check_safety(history, verdicts, lifetime, seed):
+    assert len(verdicts) == len(history), seed
+    emitted, arrived = defaultdict(list), defaultdict(list)
+    for ((_, key, time, _), _), verdict in zip(history, verdicts, strict=True):
+        if verdict == "unique" and lifetime is None:
+            assert time not in arrived[key], f"seed {seed}: a redelivery was emitted"
+        elif verdict == "unique":
+            assert all(abs(time - earlier) >= lifetime for earlier in emitted[key]), seed
+        elif verdict != "late":
+            assert emitted[key], f"seed {seed}: a record was held back though its key never came out"
+        emitted[key] += [time] * (verdict == "unique")
+        arrived[key] += [time] * (verdict != "late")
+
+
+@layouts
+@all_settings
+def test_no_fault_lets_a_redelivery_through(layout, settings):
+    for seed in range(25):
+        rng = random.Random(seed)
+        job = Job(layout, Rules(5 * SECOND, **settings), LADDER, 2, rng)
+        history = run_with_faults(rng, job, ["false end", "far watermark", "lateness", "cache"])
+        check_safety(history, job.verdicts(), job.rules.lifetime, seed)
+
+
+def test_no_fault_lets_a_redelivery_past_a_cap():
+    for seed in range(25):
+        rng = random.Random(seed)
+        job = Job("sharded", Rules(20 * SECOND, max_keys=3), LADDER, 2, rng)
+        check_safety(
+            run_with_faults(rng, job, ["false end", "lateness", "cache"]), job.verdicts(), None, seed
+        )
+
+
+@pytest.mark.parametrize(
+    ("layout", "faults"), [("sharded", ["false end", "lateness"]), ("per_key", ["lateness"])]
+)
+def test_a_record_on_time_is_not_called_late(layout, faults):
+    for seed in range(25):
+        rng = random.Random(seed)
+        job = Job(layout, Rules(20 * SECOND), LADDER, 2, rng)
+        history = run_with_faults(rng, job, faults)
+        wrongly_late = [
+            r for (r, on_time), v in zip(history, job.verdicts(), strict=True) if on_time and v == "late"
+        ]
+        assert wrongly_late == [], seed
+
+
+def job_holding(layout, keys, lateness=10, shards=2):
+    job = Job(layout, Rules(lateness * SECOND), LADDER, shards, random.Random(0))
+    job.send([(key, key, 100 * SECOND, 0) for key in range(keys)])
+    job.advance(100 * SECOND)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("layout", "old_retry", "new_at_same_time"),
+    [("sharded", "duplicates", "unique"), ("per_key", "late", "late")],
+)
+def test_a_job_carries_on_after_a_false_end(layout, old_retry, new_at_same_time):
+    job = job_holding(layout, 1, shards=1)
+    job.advance(math.inf)
+    job.restore(job.rules)
+    job.send([(1, 0, 100 * SECOND, 0), (2, "new", 100 * SECOND, 0), (3, "newer", 105 * SECOND, 0)])
+    job.advance(104 * SECOND)
+    job.send([(4, "out of order", 102 * SECOND, 0)])
+    job.advance(200 * SECOND)
+    job.send([(5, "never seen", 189 * SECOND, 0)])
+    assert job.verdicts() == ["unique", old_retry, new_at_same_time, "unique", "unique", "late"]
+
+
+@layouts
+def test_a_quiet_stream_releases_all_its_keys(layout):
+    job = job_holding(layout, 50)
+    assert job.keys or all(slot.bag for slot in job.shards.values())
+    job.advance(112 * SECOND)
+    assert not job.keys
+    assert not any(slot.bag or slot.waiting for slot in job.shards.values())
+
+
+@layouts
+def test_raising_the_lateness_keeps_keys_for_longer(layout):
+    job = job_holding(layout, 1)
+    job.restore(Rules(1000 * SECOND))
+    job.advance(500 * SECOND)
+    job.send([(1, 0, 100 * SECOND, 0)])
+    assert job.verdicts() == ["unique", "duplicates"]
+
+
+def test_a_jump_of_a_year_takes_few_rounds():
+    assert job_holding("sharded", 1).advance(365 * 86_400 * SECOND) <= 26
+
+
+def test_the_bag_stays_under_64_bytes_a_key():
+    job = Job("sharded", Rules(50 * SECOND), LADDER, 1, random.Random(0))
+    sizes = []
+    for second in range(300):
+        job.send([(second * 9 + i, second * 5 + i, second * SECOND, 0) for i in range(9)])
+        job.advance(second * SECOND)
+        sizes.append(sum(map(len, job.shards[0].bag)) / (5 * min(second + 1, 51) + 4))
+    assert 55 < max(sizes) <= 64
+    assert min(sizes[100:]) == 24
+
+
+def test_a_cache_that_is_too_small_says_so_and_stays_right(monkeypatch, caplog):
+    monkeypatch.setenv(SIZE_VARIABLE, "0")
+    job = job_holding("sharded", 20)
+    job.send([(20 + key, key, 100 * SECOND, 0) for key in range(21)])
+    assert job.verdicts() == ["unique"] * 20 + ["duplicates"] * 20 + ["unique"]
+    assert caplog.text.count(SIZE_VARIABLE) == 1
+
+
+@layouts
+def test_records_that_come_before_the_greeting_wait_for_it(layout):
+    job = Job(layout, Rules(), LADDER, 2, random.Random(0), greet=False)
+    job.send([(0, "a", 0, 0), (1, "b", 0, 0)])
+    job.send([(2, "a", 0, 0)])
+    assert job.verdicts() == []
+    job.greet()
+    assert job.verdicts() == ["unique", "unique", "duplicates"]
+
+
+@layouts
+def test_added_shards_emit_nothing_and_refuse_the_restore(layout):
+    job = job_holding(layout, 20, shards=1)
+    job.restore(job.rules, shards=4)
+    refused = 0
+    for key in range(20):
+        try:
+            job.send([(20 + key, key, 100 * SECOND, 0)])
+        except ValueError as error:
+            refused += "shards was 1 and is now 4" in str(error)
+    assert refused
+    assert len(job.verdicts()) == 20
+    with pytest.raises(ValueError, match="shards is now 4"):
+        job.advance(100 * SECOND)
+
+
+def test_a_later_state_format_is_refused():
+    job = job_holding("sharded", 1, shards=1)
+    job.shards[0].header.write(json.dumps({"format": 2, "settings": "unknown"}).encode())
+    with pytest.raises(ValueError, match="state format was 2 and is now 1"):
+        job.advance(200 * SECOND)
+
+
+def test_a_stalled_watermark_is_warned_of(monkeypatch, caplog):
+    job = job_holding("sharded", 1, shards=1)
+    start = shard.wall_clock()
+    for serial, seconds in enumerate([0, 20, 40], start=1):
+        assert "Kafka partition" not in caplog.text
+        monkeypatch.setattr(shard, "wall_clock", lambda seconds=seconds: start + seconds * SECOND)
+        job.send([(serial, serial, 100 * SECOND, 0)])
+    assert "Kafka partition" in caplog.text

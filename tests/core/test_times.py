@@ -1,0 +1,118 @@
+from datetime import date, datetime, timedelta, timezone
+from decimal import Decimal
+
+import pytest
+import pytz
+from apache_beam.utils.timestamp import Duration, Timestamp
+from google.protobuf import timestamp_pb2
+
+from dedup_transforms.core.errors import BadRecord
+from dedup_transforms.core.reading import EventTimeReader
+from dedup_transforms.core.times import TimeReader, read_duration, show_duration
+
+SECONDS = 1_714_564_800  # 2024-05-01T12:00:00Z
+MICROS = SECONDS * 10**6
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(SECONDS * 1000**power for power in range(4)),
+        float(SECONDS),
+        Decimal(SECONDS),
+        str(SECONDS * 1000),
+        f" {SECONDS}.0 ",
+        "1.7145648e9",
+        b"2024-05-01T12:00:00Z",
+        "2024-05-01 12:00:00",
+        "2024-05-01T13:00:00.000+0100",
+        "2024-05-01T12:00:00.000000999Z",
+        datetime(2024, 5, 1, 12),
+        datetime(2024, 5, 1, 14, tzinfo=timezone(timedelta(hours=2))),
+        Timestamp(SECONDS),
+        timestamp_pb2.Timestamp(seconds=SECONDS, nanos=999),
+    ],
+    ids=repr,
+)
+def test_every_spelling_of_a_time(value):
+    assert TimeReader().read(value) == MICROS
+
+
+@pytest.mark.parametrize(
+    ("number", "micros"),
+    [
+        (10**11 - 1, (10**11 - 1) * 10**6),
+        (10**11, 10**14),
+        (10**14, 10**14),
+        (10**17, 10**14),
+        (-5, -5_000_000),
+        (1.001, 1_001_000),
+        ("1.001", 1_001_000),
+        (1_714_564_800_123_456_789, 1_714_564_800_123_456),
+    ],
+)
+def test_a_number_s_size_gives_its_unit(number, micros):
+    assert TimeReader().read(number) == micros
+
+
+@pytest.mark.parametrize(
+    "value",
+    [True, float("nan"), float("inf"), "soon", "1e999", 10**400, [1], "2024-13-01", "１２"],
+    ids=lambda v: str(v)[:12],
+)
+def test_what_is_no_time(value):
+    with pytest.raises(BadRecord) as caught:
+        TimeReader().read(value)
+    assert caught.value.reason == "bad_time"
+
+
+def test_a_wrong_unit_is_named():
+    with pytest.raises(BadRecord, match="unit 'ms', not 's'"):
+        TimeReader("s").read(SECONDS * 1000)
+
+
+@pytest.mark.parametrize("zone", ["Europe/Paris", "+02:00", pytz.timezone("Europe/Paris")], ids=repr)
+def test_a_zone_applies_only_to_times_without_one(zone):
+    reader = TimeReader(timezone=zone)
+    assert (
+        reader.read("2024-05-01 14:00") == reader.read("2024-05-01T12:00Z") == reader.read(SECONDS) == MICROS
+    )
+    assert reader.read(date(2024, 5, 1)) == MICROS - 14 * 3600 * 10**6
+
+
+def test_a_format_reads_text_and_digits():
+    assert TimeReader(time_format="%d/%m/%Y %H").read("01/05/2024 12") == MICROS
+    assert TimeReader(time_format="%Y%m%d%H").read(2024050112) == MICROS
+
+
+def test_repeated_and_skipped_hours_are_read_and_reported():
+    reported = []
+    reader = TimeReader(timezone="America/New_York", on_ambiguous=reported.append)
+    assert reader.read("2024-11-03 01:30") == TimeReader().read("2024-11-03T05:30Z")
+    assert reader.read("2024-03-10 02:30") == TimeReader().read("2024-03-10T07:30Z")
+    reader.read("2024-11-03 02:30")
+    assert [moment.month for moment in reported] == [11, 3]
+
+
+def test_max_future_is_exact():
+    clock = EventTimeReader("t", TimeReader("us"), "1h")
+    assert clock.read_time({"t": 3600 * 10**6}, now=0) == 3600 * 10**6
+    with pytest.raises(BadRecord, match="more than 1h ahead"):
+        clock.read_time({"t": 3600 * 10**6 + 1}, now=0)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [90, 90.0, "90", "90s", "1.5m", "1m30s", "90 Seconds", "90000ms", timedelta(seconds=90), Duration(90)],
+)
+def test_every_spelling_of_a_duration(value):
+    assert read_duration(value, "x") == 90_000_000
+    assert show_duration(90_000_000) == "90s"
+
+
+@pytest.mark.parametrize(
+    "value", [-1, "-1s", "", "ten", "1 month", "1m30", True, None, float("nan"), float("inf"), 1e30]
+)
+def test_a_wrong_duration_names_its_setting(value):
+    with pytest.raises(ValueError, match="allowed_lateness must be"):
+        read_duration(value, "allowed_lateness")
