@@ -110,7 +110,7 @@ class RedisStore:
     ) -> None:
         self._url = server if isinstance(server, str) else None
         if self._url is not None:
-            redis.connection.parse_url(self._url)  # a wrong URL is refused now, and not at the first call
+            redis.ConnectionPool.from_url(self._url)  # a wrong URL is refused now, with no connection
         elif not hasattr(server, "execute_command"):
             raise TypeError(f"redis must be a URL or a redis-py client, not {type(server).__qualname__}")
         elif get_loop is None and inspect.iscoroutinefunction(server.execute_command):

@@ -11,7 +11,7 @@ from typing import Final
 
 from dedup_transforms.core.simhash import SIGNATURE_BITS
 
-_MOST_BLOCKS: Final = 4
+_MOST_BLOCKS: Final = 8
 
 
 class HammingIndex:

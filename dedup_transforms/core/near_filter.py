@@ -17,7 +17,7 @@ Text = TypeVar("Text", bound=str | bytes)
 class NearDuplicateFilter:
     """Lets a text through, and then hides those like it for `lifetime`, or for ever if there is none.
 
-    Ids, numbers and times are left out of the comparison. `threshold` is the number of bits, of 64, in which
+    Ids, numbers and times are left out of the comparison. `threshold` is the number of bits, of 128, in which
     two texts' signatures may differ. `clock` returns seconds. It is thread-safe.
     """
 

@@ -1,4 +1,4 @@
-"""A text's signature, version 1: 64 bits, of which similar texts differ in few (Charikar's SimHash).
+"""A text's signature, version 1: 128 bits, of which similar texts differ in few (Charikar's SimHash).
 
 Stored state depends on every bit of it. benchmarks/similarity.py measures these features against others.
 """
@@ -10,9 +10,9 @@ from itertools import pairwise
 from typing import Final
 
 import numpy as np
-from xxhash import xxh3_64_digest
+from xxhash import xxh3_128_digest
 
-SIGNATURE_BITS: Final = 64
+SIGNATURE_BITS: Final = 128
 SIGNATURE_VERSION: Final = 1
 
 _UUID: Final = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
@@ -23,7 +23,7 @@ _WORD: Final = re.compile(
 )
 _DIGIT: Final = re.compile(r"\d")
 _HEX_ID: Final = re.compile(r"(?=.*\d|.{7})[0-9a-fA-F]+")
-_NUMBERED_NAME: Final = re.compile(r"([A-Za-z][a-z]+|[A-Z]{2,})\d+")
+_NUMBERED_NAME: Final = re.compile(r"([A-Za-z][a-z]+|[A-Z]{2,})\d+|[A-Za-z][a-z]{3,}\d+[a-z]+\d*")
 _CALENDAR: Final = frozenset(
     form
     for name in re.findall(
@@ -49,8 +49,7 @@ def words(text: str) -> list[str]:
             if _HEX_ID.fullmatch(word):
                 continue
             if not word.isalpha():
-                name = _NUMBERED_NAME.fullmatch(word)
-                word = name[1] if name else ""
+                word = _DIGIT.sub("", word) if _NUMBERED_NAME.fullmatch(word) else ""
         else:
             word = _DIGIT.sub("", word)
         word = word.casefold()
@@ -61,6 +60,6 @@ def words(text: str) -> list[str]:
 
 def simhash(features: Collection[str]) -> int:
     """Each bit is the majority's, among the features' hashes."""
-    hashes = b"".join([xxh3_64_digest(feature.encode("utf-8", "surrogatepass")) for feature in features])
+    hashes = b"".join([xxh3_128_digest(feature.encode("utf-8", "surrogatepass")) for feature in features])
     votes = np.unpackbits(np.frombuffer(hashes, np.uint8)).reshape(-1, SIGNATURE_BITS).sum(axis=0)
     return int.from_bytes(np.packbits(votes > len(features) // 2).tobytes(), "big")

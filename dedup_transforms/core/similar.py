@@ -21,14 +21,14 @@ from dedup_transforms.core.simhash import SIGNATURE_VERSION, signature
 from dedup_transforms.core.times import NEVER
 from dedup_transforms.core.values import dump_value, load_value, seal_state, unseal_state
 
-DEFAULT_THRESHOLD: Final = 6
-MAX_THRESHOLD: Final = 15
+DEFAULT_THRESHOLD: Final = 13
+MAX_THRESHOLD: Final = 23
 _KIND: Final = "NearDuplicateFilter"
 _VERSION: Final = 1
 
 
 class Match(NamedTuple):
-    """The earlier record that a dropped one matched, and the bits of 64 in which their signatures differ."""
+    """The earlier record that a dropped one matched, and the bits of 128 in which their signatures differ."""
 
     label: Any
     distance: int
@@ -47,7 +47,7 @@ class SimilarSet:
     def __init__(self, rules: Rules, threshold: int = DEFAULT_THRESHOLD) -> None:
         if type(threshold) is not int or not 0 <= threshold <= MAX_THRESHOLD:
             raise ValueError(
-                "threshold is the number of bits, of 64, in which similar texts' signatures may differ:"
+                "threshold is the number of bits, of 128, in which similar texts' signatures may differ:"
                 f" it must be a whole number from 0 to {MAX_THRESHOLD}, not {brief(threshold)}"
             )
         self._rules = rules
@@ -123,7 +123,7 @@ class SimilarSet:
         return {**self._rules.describe(), "signature version": str(SIGNATURE_VERSION)}
 
     def _reset(self, floor: int) -> None:
-        self.floor = floor
+        self.floor: int = floor
         self._entries: dict[tuple[bytes, int], _Entry] = {}
         self._indexes: dict[bytes, HammingIndex] = {}
         self._deadlines: list[tuple[int, bytes, int]] = []

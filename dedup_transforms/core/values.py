@@ -35,7 +35,7 @@ _COLLECTIONS: Final = {kind.__name__: kind for kind in (tuple, list, frozenset, 
 
 def dump_value(value: Any) -> Any:
     """Raises TypeError, naming the type, for a value that could not be restored."""
-    kind = type(value)
+    kind: Any = type(value)
     if (kind is str and value.isascii()) or (kind is int and abs(value) < 2**53):
         return value
     if value is None or kind is bool:
