@@ -1,5 +1,10 @@
 """What the commands say when they can't go on."""
 
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UsageError(Exception):
     """Ends the command with exit status 2 and one line that names the cause."""
@@ -11,3 +16,15 @@ class UsageError(Exception):
 def printable(text: str) -> str:
     """Spells out control characters, so that users' text can't drive the terminal or break the line."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Beam warns as it is imported and as it runs, of nothing that a user of the command can act on."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Final, NoReturn
 
-from dedup_transforms.cli.errors import UsageError
+from dedup_transforms.cli.errors import UsageError, quiet_libraries
 
 _PROGRAM: Final = "dedup-transforms"
 _COMMANDS: Final = {
@@ -97,7 +97,8 @@ def _parse(parser: _Parser, words: list[str]) -> argparse.Namespace:
 
 
 def _beam_parser() -> argparse.ArgumentParser:
-    from apache_beam.options import pipeline_options
+    with quiet_libraries():
+        from apache_beam.options import pipeline_options
 
     class BeamParser(_Parser, pipeline_options._BeamArgumentParser):  # type: ignore[misc]
         pass

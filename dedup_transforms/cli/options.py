@@ -11,6 +11,7 @@ from dedup_transforms.core.keys import CONTENT
 
 _FLAGS: Final = {
     "event_time": "--time",
+    "threshold is": "--threshold is",
     'expiry="sliding"': "--expiry sliding",
     "compare needs a key other than CONTENT": "--compare and --compare-content need --key, not --content",
     "ignore leaves fields out of CONTENT: use CONTENT as the key, or to compare": (
@@ -21,7 +22,10 @@ _FLAGS: Final = {
         setting: "--" + setting.replace("_", "-")
         for setting in ("allowed_lateness", "time_unit", "time_format", "timezone", "max_future", "max_keys")
     },
-    **{f"{word} must": f"--{word} must" for word in ("key", "compare", "ignore", "lifetime", "shards")},
+    **{
+        f"{word} must": f"--{word} must"
+        for word in ("key", "compare", "ignore", "lifetime", "shards", "within")
+    },
 }
 # A quoted value is matched too, so that a setting's name inside it is left alone.
 _SETTING: Final = re.compile("|".join([r"(?<!\w)'[^']*'", *(rf"(?<![-\w]){re.escape(s)}" for s in _FLAGS)]))

@@ -1,0 +1,251 @@
+"""The `files` command: its flags, and the job that they describe."""
+
+import argparse
+import codecs
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Final
+
+from dedup_transforms.cli.errors import UsageError, quiet_libraries
+from dedup_transforms.cli.options import add_rule_options, naming_flags, rule_settings
+from dedup_transforms.cli.report import Progress, print_summary
+from dedup_transforms.core.errors import brief
+from dedup_transforms.core.reading import KeyReader
+from dedup_transforms.core.rules import DEFAULT_SHARDS, MAX_SHARDS, Rules, check_count
+from dedup_transforms.core.similar import DEFAULT_THRESHOLD, MAX_THRESHOLD, SimilarSet, TextReader
+from dedup_transforms.files.inputs import make_clock
+from dedup_transforms.files.job import INLINE, Job, Timing
+from dedup_transforms.files.run import run_job
+from dedup_transforms.formats.blocks import ReadOptions
+from dedup_transforms.formats.detect import FORMATS
+from dedup_transforms.formats.errors import FileError
+from dedup_transforms.formats.streams import STDIN, find_inputs, is_remote
+
+_EMBEDDED_RUNNER: Final = "FnApiRunner"
+_NO_EFFECT_ON_RESULTS: Final = ("inputs", "output", "state", "runner", "shards", "beam_args")
+_EXAMPLES: Final = """examples:
+  Keep the first record of each id:
+    dedup-transforms files orders.csv --key id > unique.csv
+  Sort retries, late and bad records into a folder, holding only a minute of keys:
+    dedup-transforms files 'drops/*.jsonl.gz' --key id --time created_at --allowed-lateness 1m --output out
+  Tell a retry from a reused id, and carry the keys on from day to day:
+    dedup-transforms files monday.parquet --key id --compare-content --state keys.state --output monday
+  Show a log's lines once a minute at most:
+    tail -f app.log | dedup-transforms files - --content --lifetime 1m
+  Condense a log whose lines differ only in ids and numbers:
+    dedup-transforms files app.log --similar line
+
+Beam's own options, such as --direct_num_workers, are passed on to the runner."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EXAMPLES
+    parser.usage = "%(prog)s INPUT... (--key FIELD | --content | --similar FIELD) [options]"
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a glob, or - for standard input")
+    add_rule_options(parser)
+
+    near = parser.add_argument_group("near-duplicates")
+    near.add_argument(
+        "--similar", metavar="FIELD", help="drop records whose text here is nearly an earlier one's"
+    )
+    near.add_argument(
+        "--within", action="append", metavar="FIELD", help="compare only where this field is equal"
+    )
+    near.add_argument(
+        "--threshold",
+        type=int,
+        metavar="BITS",
+        help=f"higher drops more: 0 to {MAX_THRESHOLD} (default: {DEFAULT_THRESHOLD})",
+    )
+
+    reading = parser.add_argument_group("reading")
+    reading.add_argument("--format", choices=FORMATS, help="where the name doesn't tell; json is an array")
+    reading.add_argument("--encoding", default="utf-8", help="of the inputs and the outputs (default: utf-8)")
+    reading.add_argument("--delimiter", metavar="CHAR", help="a table's separator, if not , ; | or tab")
+    reading.add_argument("--no-header", action="store_true", help="a table's columns are numbered from 1")
+    reading.add_argument("--pattern", metavar="REGEX", help="its named groups are the fields of a log's line")
+
+    running = parser.add_argument_group("running")
+    running.add_argument(
+        "--output",
+        metavar="DIR",
+        help="a folder for every output (default: unique records to standard output)",
+    )
+    running.add_argument("--state", metavar="FILE", help="survive a crash, and keep the keys for later runs")
+    running.add_argument(
+        "--runner",
+        metavar="NAME",
+        help=f"a Beam runner (default: {_EMBEDDED_RUNNER}), or {INLINE} for no Beam",
+    )
+
+
+def run(args: argparse.Namespace, beam_args: Sequence[str]) -> int:
+    try:
+        with quiet_libraries():
+            job = _make_job(args, beam_args)
+            progress = Progress(job)
+            with _ending_on_signal(job) as signals:
+                try:
+                    tally = run_job(job, progress)
+                finally:
+                    progress.clear()
+    except BrokenPipeError:
+        raise
+    except FileError as error:
+        raise UsageError(str(error)) from error
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        raise UsageError(cause) from error
+    print_summary(tally.summary(), job)
+    return 128 + signals[0] if signals else 0
+
+
+def _make_job(args: argparse.Namespace, beam_args: Sequence[str]) -> Job:
+    _check_combinations(args)
+    with naming_flags():
+        keys: KeyReader | TextReader
+        if args.similar is None:
+            settings = rule_settings(args)
+            keys = KeyReader(settings["key"], settings["compare"], settings["ignore"])
+        else:
+            keys = TextReader(args.similar, args.within)
+        compares = bool(args.compare or args.compare_content)
+        rules = Rules.from_settings(
+            args.allowed_lateness, args.lifetime, args.expiry, args.max_keys, compares
+        )
+        threshold = DEFAULT_THRESHOLD if args.threshold is None else args.threshold
+        SimilarSet(rules, threshold)
+        shards = DEFAULT_SHARDS if args.shards is None else args.shards
+        check_count(shards, "shards", MAX_SHARDS)
+        timing = None
+        if args.time is not None:
+            max_future = None if args.max_future.lower() == "none" else args.max_future
+            timing = Timing(args.time, args.time_unit, args.time_format, args.timezone, max_future)
+            make_clock(timing, 0)
+
+    required = [*(args.key or ()), *(args.within or ()), *filter(None, [args.similar, args.time])]
+    options = ReadOptions(
+        fields=tuple(dict.fromkeys([*required, *(args.compare or ()), *(args.ignore or ())])),
+        whole=args.content or args.compare_content,
+        ignore=tuple(args.ignore or ()),
+        format=args.format,
+        encoding=_read_encoding(args.encoding),
+        delimiter=_read_delimiter(args.delimiter) or ("\t" if args.format == "tsv" else None),
+        header=not args.no_header,
+        pattern=_check_pattern(args.pattern),
+    )
+    flags = {
+        "--" + name.replace("_", "-"): repr(v)
+        for name, v in vars(args).items()
+        if name not in _NO_EFFECT_ON_RESULTS
+    }
+    return Job(
+        inputs=find_inputs(args.inputs),
+        options=options,
+        rules=rules,
+        keys=keys,
+        timing=timing,
+        required=required,
+        threshold=threshold,
+        output=args.output,
+        state=args.state,
+        runner=_choose_runner(args, beam_args),
+        shards=shards,
+        beam_args=beam_args,
+        flags=flags,
+    )
+
+
+def _check_combinations(args: argparse.Namespace) -> None:
+    def given(name: str) -> bool:
+        value = getattr(args, name.replace("-", "_"))
+        return value is not None and value is not False
+
+    for name in ("time", "similar", "output", "state", "pattern"):
+        if getattr(args, name) == "":
+            raise UsageError(f"--{name} is empty")
+    needs = {
+        **dict.fromkeys(("allowed-lateness", "time-unit", "time-format", "timezone", "max-keys"), "time"),
+        **dict.fromkeys(("within", "threshold"), "similar"),
+        "state": "output",
+    }
+    for name, needed in needs.items():
+        if given(name) and not given(needed):
+            raise UsageError(f"--{name} needs --{needed} too")
+    if given("time") and not given("allowed-lateness"):
+        raise UsageError("--time needs --allowed-lateness too: try 1m, and the summary will suggest a value")
+    for name in ("key", "content", "ignore", "compare", "compare-content", "max-keys"):
+        if given(name) and given("similar"):
+            raise UsageError(f"--{name} doesn't go with --similar; to compare within groups, give --within")
+    if given("pattern") and args.format not in (None, "log"):
+        raise UsageError(f"--pattern is for plain logs, not --format {args.format}")
+    for name in ("output", "state"):
+        if given(name) and is_remote(getattr(args, name)):
+            raise UsageError(f"--{name} must be on a local or mounted disk")
+
+
+def _choose_runner(args: argparse.Namespace, beam_args: Sequence[str]) -> str:
+    only_inline = "--similar" if args.similar else "standard input" if STDIN in args.inputs else None
+    runner: str = args.runner or (INLINE if only_inline else _EMBEDDED_RUNNER)
+    if runner.lower() == INLINE:
+        if beam_args and not any(map(is_remote, args.inputs)):
+            raise UsageError(f"{beam_args[0].split('=')[0]} is an option of Beam's, and this run is inline")
+        return INLINE
+    if only_inline:
+        raise UsageError(f"{only_inline} is judged inline: leave --runner out")
+    from apache_beam.runners import create_runner
+
+    try:
+        create_runner(runner)
+    except (ValueError, ImportError, AttributeError) as error:
+        raise UsageError(
+            f"--runner {brief(runner)} is neither {INLINE} nor a Beam runner: {error}"
+        ) from error
+    return runner
+
+
+def _read_encoding(name: str) -> str:
+    try:
+        b"a\0\0\0".decode(name, "ignore")  # refuses codecs that are not for text
+    except (LookupError, ValueError):
+        raise UsageError(f"--encoding {brief(name)} is unknown: try utf-8, utf-16 or cp1252") from None
+    return codecs.lookup(name).name.removesuffix("-sig")
+
+
+def _read_delimiter(text: str | None) -> str | None:
+    if text in ("tab", "\\t"):
+        return "\t"
+    if text is not None and (len(text) != 1 or text in '"\r\n'):
+        raise UsageError(f"--delimiter must be one character other than a quote, or tab, not {brief(text)}")
+    return text
+
+
+def _check_pattern(pattern: str | None) -> str | None:
+    try:
+        re.compile(pattern or "")
+    except (re.error, OverflowError, RecursionError) as error:
+        raise UsageError(f"--pattern is not a regular expression: {error}") from None
+    return pattern
+
+
+@contextmanager
+def _ending_on_signal(job: Job) -> Iterator[list[int]]:
+    """Ctrl-C is how a live stream usually ends, so it closes the input and the run finishes."""
+    received: list[int] = []
+
+    def close_input(number: int, _: Any) -> None:
+        received.append(number)
+        signal.signal(number, signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if job.is_live else ()
+    earlier = [signal.signal(number, close_input) for number in numbers]
+    try:
+        yield received
+    finally:
+        for number, handler in zip(numbers, earlier, strict=True):
+            signal.signal(number, handler)

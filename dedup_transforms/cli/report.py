@@ -1,0 +1,76 @@
+"""What the files command says on standard error: progress while it runs, and a summary at the end."""
+
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, Final
+
+from dedup_transforms.cli.errors import printable
+from dedup_transforms.files.job import Job
+from dedup_transforms.files.tally import Tally
+
+_BAR_WIDTH: Final = 24
+QUIET_SECONDS = 1.0
+_REDRAW_SECONDS: Final = 0.1
+_CLEAR_LINE: Final = "\r\x1b[K"
+
+
+class Progress:
+    """A bar on a terminal, once the run has proved long. A live stream's faults are told as they come."""
+
+    def __init__(self, job: Job) -> None:
+        records_on_screen = job.output is None and sys.stdout.isatty()
+        self._draws = sys.stderr.isatty() and not records_on_screen
+        self._is_live = job.is_live
+        self._next_draw = time.monotonic() + QUIET_SECONDS
+        self._drawn = False
+        self._told: set[str] = set()
+
+    def __call__(self, tally: Tally, share: float | None) -> None:
+        for reason in sorted(tally.invalid.keys() - self._told) if self._is_live else ():
+            self._told.add(reason)
+            self.clear()
+            found = tally.invalid[reason]
+            print(printable(f"warning: {found.place} is invalid: {found.message}"), file=sys.stderr)
+        if self._draws and time.monotonic() >= self._next_draw:
+            self._next_draw, self._drawn = time.monotonic() + _REDRAW_SECONDS, True
+            bar = "" if share is None else f"[{'#' * int(share * _BAR_WIDTH):-<{_BAR_WIDTH}}] {share:4.0%}  "
+            line = f"{bar}{tally.records:,} records"[: shutil.get_terminal_size().columns - 1]
+            print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._drawn:
+            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+
+def print_summary(summary: Mapping[str, Any], job: Job) -> None:
+    print(*map(printable, _summary_lines(summary, job)), sep="\n", file=sys.stderr)
+
+
+def _summary_lines(summary: Mapping[str, Any], job: Job) -> Iterator[str]:
+    outputs = ["unique", "duplicates", *["conflicts"] * job.rules.compares, "late", "invalid"]
+    yield f"{summary['records']:,} records: " + ", ".join(f"{summary[name]:,} {name}" for name in outputs)
+    if "suggested_lateness" in summary:
+        yield f"Event times run from {summary['earliest_time']} to {summary['latest_time']}."
+        yield from _histogram("How far out of order records were:", summary["out_of_order"])
+        yield from _histogram("How long after the original retries came:", summary["retry_delay"])
+        most, every = summary["suggested_lateness"].values()
+        if most == every:
+            yield f"--allowed-lateness {every} would keep all of the records."
+        else:
+            yield f"--allowed-lateness {most} would keep 99.9% of the records, and {every} all of them."
+    if job.output is None and summary["late"] + summary["invalid"] + summary["conflicts"]:
+        yield "Only unique records were written: give --output DIR to keep the others too."
+    yield from (f"warning: {warning}" for warning in summary["warnings"])
+
+
+def _histogram(title: str, delays: Mapping[str, Any]) -> Iterator[str]:
+    bars = [bar for bar in delays["histogram"] if bar["records"]]
+    if bars:
+        yield title
+    tallest = max((bar["records"] for bar in bars), default=0)
+    for bar in bars:
+        label = {None: "over 1d", "0s": "0s"}.get(bar["up_to"], f"up to {bar['up_to']}")
+        length = -(-bar["records"] * _BAR_WIDTH // tallest)
+        yield f"  {label:>11}  {'#' * length:<{_BAR_WIDTH}}  {bar['records']:,}"

@@ -1,0 +1,1 @@
+"""A run on files: reading in order, judging, writing, and carrying on after a crash."""

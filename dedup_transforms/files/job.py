@@ -1,0 +1,51 @@
+"""Everything that the flags say about a run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Final
+
+from dedup_transforms.core.reading import KeyReader
+from dedup_transforms.core.rules import DEFAULT_SHARDS, Rules
+from dedup_transforms.core.similar import DEFAULT_THRESHOLD, TextReader
+from dedup_transforms.formats.blocks import ReadOptions
+from dedup_transforms.formats.streams import STDIN
+
+INLINE: Final = "inline"
+
+
+@dataclass(frozen=True)
+class Timing:
+    field: str
+    unit: str | None
+    format: str | None
+    zone: str | None
+    max_future: str | None
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: Sequence[str]
+    options: ReadOptions
+    rules: Rules
+    keys: KeyReader | TextReader
+    timing: Timing | None
+    required: Sequence[str]
+    """The fields without which no record can be judged."""
+    threshold: int = DEFAULT_THRESHOLD
+    output: str | None = None
+    state: str | None = None
+    runner: str = INLINE
+    shards: int = DEFAULT_SHARDS
+    beam_args: Sequence[str] = ()
+    flags: Mapping[str, str] = field(default_factory=dict)
+    """The flags that can change a result, which must stay the same until the run has finished."""
+
+    @property
+    def is_live(self) -> bool:
+        return self.inputs[0] == STDIN
+
+    def describe(self) -> dict[str, str]:
+        """The settings that give saved keys their meaning, in this run and all later ones."""
+        time = repr(self.timing and self.timing.field)
+        names = {**self.keys.describe(), **self.rules.describe(), "time": time}
+        return {"--similar" if name == "text" else f"--{name}": value for name, value in names.items()}

@@ -1,0 +1,149 @@
+"""The ways to judge a segment of packs: by key, inline or on Beam, and by similarity."""
+
+import tempfile
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dedup_transforms.core.ledger import Ledger, Verdicts, rows_from_bytes, rows_to_bytes
+from dedup_transforms.core.rules import Verdict
+from dedup_transforms.core.similar import Match, SimilarSet, TextReader
+from dedup_transforms.core.table import TIME, Rows
+from dedup_transforms.core.times import NEVER
+from dedup_transforms.files import originals
+from dedup_transforms.files.job import INLINE, Job
+from dedup_transforms.files.packs import Pack
+
+
+class Outcome(NamedTuple):
+    pack: Pack
+    verdicts: Verdicts
+    watermarks: NDArray[np.int64]
+    """The highest time before each record."""
+    original_times: NDArray[np.int64]
+    """For each duplicate or conflict, when there is a time field."""
+    matches: Sequence[Match] = ()
+    """With --similar, for each duplicate. A label is a file, a line and a time."""
+
+
+class Held(NamedTuple):
+    """All that a judge remembers."""
+
+    watermark: int = NEVER
+    floor: int = NEVER
+    marks: bytes = b""
+    originals: bytes = b""
+
+
+class Judge:
+    def __init__(self, job: Job, held: Held) -> None:
+        self._job = job
+        self._watermark = held.watermark
+        self.evicted = 0
+        """How many keys --max-keys took in the last segment."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def judge(self, packs: Sequence[Pack]) -> list[Outcome]:
+        raise NotImplementedError
+
+    def held(self) -> Held:
+        raise NotImplementedError
+
+    def _advance(self, pack: Pack) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Returns each record's watermark and horizon. A record is judged first, and then moves them."""
+        if self._job.timing is None and self._job.rules.lifetime is None:
+            return (np.full(len(pack.times), NEVER),) * 2
+        reached = np.maximum.accumulate(np.r_[self._watermark, pack.times])
+        self._watermark = int(reached[-1])
+        if self._job.timing is None:  # the wall clock, which must not make a record late by stepping back
+            pack.times[:] = np.where(pack.times == NEVER, NEVER, reached[1:])
+            return reached[1:], reached[1:]
+        lateness = self._job.rules.lateness
+        return reached[:-1], np.maximum(reached[:-1], NEVER + lateness) - lateness
+
+
+class KeyJudge(Judge):
+    def __init__(self, job: Job, held: Held) -> None:
+        super().__init__(job, held)
+        self._ledger = Ledger(job.rules, held.floor, rows_from_bytes(held.marks, job.rules))
+        self._originals = originals.Originals(
+            np.frombuffer(held.originals, "<i8").reshape(-1, originals.WIDTH)
+        )
+
+    def __len__(self) -> int:
+        return len(self._ledger)
+
+    def judge(self, packs: Sequence[Pack]) -> list[Outcome]:
+        watermarks, horizons = zip(*map(self._advance, packs), strict=True)
+        valid = [pack.times != NEVER for pack in packs]
+        work = [
+            (pack.rows.compress(chosen, axis=0), horizon[chosen])
+            for pack, horizon, chosen in zip(packs, horizons, valid, strict=True)
+        ]
+        outcomes = []
+        self._ledger.evicted = 0
+        for at, judged in enumerate(self._decide(work)):
+            verdicts = np.full(len(valid[at]), Verdict.INVALID, np.uint8)
+            verdicts[valid[at]] = judged
+            emitted = (
+                self._originals.follow(work[at][0], judged) if self._job.timing else np.empty(0, np.int64)
+            )
+            outcomes.append(Outcome(packs[at], verdicts, watermarks[at], emitted))
+        self._originals.forget_below(self._ledger.floor - self._job.rules.span + 1)
+        self.evicted = self._ledger.evicted
+        return outcomes
+
+    def held(self) -> Held:
+        marks, emitted = rows_to_bytes(self._ledger.rows()), rows_to_bytes(self._originals.table.rows())
+        return Held(self._watermark, self._ledger.floor, marks, emitted)
+
+    def _decide(self, work: list[tuple[Rows, NDArray[np.int64]]]) -> list[Verdicts]:
+        job = self._job
+        if job.runner == INLINE:
+            return [self._ledger.judge(rows, horizons).verdicts for rows, horizons in work]
+        from dedup_transforms.beam.ordered import judge_in_order  # Beam is slow to import
+
+        scratch = job.output or tempfile.gettempdir()
+        self._ledger, verdicts = judge_in_order(
+            self._ledger, work, job.shards, job.runner, job.beam_args, scratch
+        )
+        return verdicts
+
+
+class SimilarJudge(Judge):
+    def __init__(self, job: Job, held: Held, names: Sequence[str]) -> None:
+        super().__init__(job, held)
+        self._names = names
+        self._texts = SimilarSet(job.rules, job.threshold)
+        if held.marks:
+            self._texts.restore(held.marks)
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def judge(self, packs: Sequence[Pack]) -> list[Outcome]:
+        return list(map(self._judge_pack, packs))
+
+    def held(self) -> Held:
+        return Held(self._watermark, marks=self._texts.snapshot())
+
+    def _judge_pack(self, pack: Pack) -> Outcome:
+        watermarks, horizons = self._advance(pack)
+        verdicts = np.full(len(horizons), Verdict.INVALID, np.uint8)
+        matches = []
+        for at in np.flatnonzero(pack.times != NEVER).tolist():
+            time = int(pack.rows[at, TIME])
+            label = self._names[pack.sources[at]], int(pack.lines[at]), time
+            group, signature = pack.details[at]
+            verdicts[at], match = self._texts.judge(group, signature, time, int(horizons[at]), label)
+            if match is not None:
+                matches.append(match)
+        return Outcome(pack, verdicts, watermarks, np.array([m.label[2] for m in matches], np.int64), matches)
+
+
+def make_judge(job: Job, held: Held, names: Sequence[str]) -> Judge:
+    return SimilarJudge(job, held, names) if isinstance(job.keys, TextReader) else KeyJudge(job, held)

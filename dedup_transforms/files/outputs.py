@@ -1,0 +1,261 @@
+"""Writing the outputs. Each grows under a partial name, and summary.json says that all are complete."""
+
+import codecs
+import io
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, Final
+
+import numpy as np
+from xxhash import xxh3_64
+
+from dedup_transforms.core.rules import CONFLICTS, DUPLICATES, LATE, UNIQUE, Verdict
+from dedup_transforms.core.similar import TextReader
+from dedup_transforms.files.job import Job
+from dedup_transforms.files.judges import Outcome
+from dedup_transforms.formats.blocks import Layout
+from dedup_transforms.formats.detect import extension_of
+from dedup_transforms.formats.errors import FileError
+from dedup_transforms.formats.streams import STDIN, is_remote
+
+SUMMARY: Final = "summary.json"
+_INVALID: Final = "invalid.jsonl"
+_MATCHES: Final = "matches.jsonl"
+_REPORT: Final = Layout(".jsonl", "a report")
+
+Extent = tuple[int, str]
+"""How many bytes of a file count, and their digest."""
+
+
+def partial_of(path: Path) -> Path:
+    return path.with_name(path.name + ".partial")
+
+
+@contextmanager
+def writing(name: object) -> Iterator[None]:
+    """Names the file, which the error for a full disk doesn't."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise FileError(f"{name} can't be written: {error.strerror or error}") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A crash leaves either the old file or the whole new one."""
+    draft = path.with_name(path.name + ".new")
+    with writing(path):
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # some systems can't sync a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def measure(file: IO[bytes], most: int = sys.maxsize) -> tuple[int, xxh3_64]:
+    length, digest = 0, xxh3_64()
+    while chunk := file.read(min(most - length, 1 << 20)):
+        digest.update(chunk)
+        length += len(chunk)
+    return length, digest
+
+
+class _Sink:
+    """One output. It is unbuffered, so what was written is out at once and nothing fails on closing."""
+
+    def __init__(self, name: object, file: io.FileIO, layout: Layout, encoding: str, extent: Extent | None):
+        self._name, self._file, self._layout = name, file, layout
+        recodes = layout.is_text and encoding != "utf-8"
+        self._encoder = codecs.getincrementalencoder(encoding)("surrogateescape") if recodes else None
+        mark = self._encoder.encode("") if self._encoder else b""
+        self._head = mark + self._encode(layout.head)
+        self._length, self._digest = measure(file, extent[0]) if extent else (0, xxh3_64())
+        if extent:
+            if self.extent() != extent:
+                raise FileError(f"{name} has changed since the run was interrupted")
+            file.truncate()
+
+    def extent(self) -> Extent:
+        return self._length, self._digest.hexdigest()
+
+    def write(self, rendered: bytes) -> None:
+        lead = self._encode(self._layout.separator) if self._length else self._head
+        self._put(lead + self._encode(rendered))
+
+    def end(self) -> None:
+        self._put((b"" if self._length else self._head) + self._encode(self._layout.tail))
+
+    def sync(self) -> None:
+        with writing(self._name):
+            os.fsync(self._file.fileno())
+
+    def _encode(self, data: bytes) -> bytes:
+        return self._encoder.encode(data.decode(errors="surrogateescape"), True) if self._encoder else data
+
+    def _put(self, data: bytes) -> None:
+        self._length += len(data)
+        self._digest.update(data)
+        rest = memoryview(data)
+        with writing(self._name):
+            while rest:
+                rest = rest[os.write(self._file.fileno(), rest) :]
+
+
+class Outputs:
+    def __init__(self, job: Job, layout: Layout, names: Sequence[str]) -> None:
+        self._job, self._layout, self._names = job, layout, names
+        self._folder = None if job.output is None else Path(job.output)
+        self._extension = extension_of(job.inputs[0]) or layout.extension
+        self._verdicts = [UNIQUE, DUPLICATES, LATE, *[CONFLICTS] * job.rules.compares]
+        reports = [_INVALID, *[_MATCHES] * isinstance(job.keys, TextReader)]
+        self._layouts = dict.fromkeys(map(self._name, self._verdicts), layout) | dict.fromkeys(
+            reports, _REPORT
+        )
+        self._sinks: dict[str, _Sink] = {}
+        self._spool: io.FileIO | None = None
+        self._refuse_to_overwrite()
+
+    def open(self, stack: ExitStack, extents: Mapping[str, Extent]) -> None:
+        """Starts the outputs afresh, or cuts them back to `extents`."""
+        if self._folder is None:
+            if self._layout.is_text:
+                file = io.FileIO(sys.stdout.fileno(), "wb", closefd=False)
+            else:
+                file = self._spool = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+            sink = _Sink("standard output", file, self._layout, self._job.options.encoding, None)
+            self._sinks[self._name(UNIQUE)] = sink
+            return
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / SUMMARY).unlink(missing_ok=True)
+        for name, layout in self._layouts.items():
+            # A live stream may never end, so its records are written where they can be followed.
+            path = self._folder / name if self._job.is_live else partial_of(self._folder / name)
+            with writing(path):
+                file = stack.enter_context(io.FileIO(path, "a+b" if name in extents else "wb"))
+                file.seek(0)
+            encoding = "utf-8" if layout is _REPORT else self._job.options.encoding
+            self._sinks[name] = _Sink(path, file, layout, encoding, extents.get(name))
+        sync_folder(self._folder)
+
+    def write(self, outcome: Outcome) -> None:
+        for verdict in self._verdicts:
+            sink = self._sinks.get(self._name(verdict))
+            if sink and len(chosen := np.flatnonzero(outcome.verdicts == verdict)):
+                sink.write(self._layout.render(outcome.pack.records.take(chosen)))
+        if _INVALID in self._sinks:
+            details, records = outcome.pack.details, outcome.pack.records
+            entries = (
+                (
+                    at,
+                    {
+                        "reason": details[at].reason,
+                        "msg": details[at].message,
+                        "raw": self._layout.show(records, at),
+                    },
+                )
+                for at in np.flatnonzero(outcome.verdicts == Verdict.INVALID).tolist()
+            )
+            self._report(_INVALID, outcome, entries)
+        if _MATCHES in self._sinks:
+            matches = (
+                {"matched_file": match.label[0], "matched_line": match.label[1], "distance": match.distance}
+                for match in outcome.matches
+            )
+            self._report(
+                _MATCHES, outcome, zip(np.flatnonzero(outcome.verdicts == DUPLICATES), matches, strict=True)
+            )
+
+    def end(self) -> None:
+        for sink in self._sinks.values():
+            sink.end()
+
+    def sync(self) -> dict[str, Extent]:
+        for sink in self._sinks.values():
+            sink.sync()
+        return {name: sink.extent() for name, sink in self._sinks.items()}
+
+    def publish(self, summary: Mapping[str, Any]) -> None:
+        """Gives the outputs their names. After a crash, calling it again finishes the job."""
+        if self._folder is None:
+            if self._spool is not None:
+                with writing("standard output"), open(sys.stdout.fileno(), "wb", closefd=False) as target:
+                    self._layout.convert(self._spool, target)
+            return
+        with writing(self._folder):
+            for name in {self._name(CONFLICTS), _MATCHES} - set(self._layouts):
+                (self._folder / name).unlink(missing_ok=True)  # an earlier run's would pass for this one's
+            for name, layout in self._layouts.items():
+                path = self._folder / name
+                partial = partial_of(path)
+                if self._job.is_live and layout.is_text:
+                    partial.unlink(missing_ok=True)
+                elif self._job.is_live or partial.exists():
+                    self._finish_file(path if self._job.is_live else partial, path, layout)
+                elif not path.exists():
+                    raise FileError(f"{partial} has gone since the run was interrupted")
+        sync_folder(self._folder)
+        with replacing(self._folder / SUMMARY) as file:
+            file.write(json.dumps(summary, indent=2).encode() + b"\n")
+
+    def _finish_file(self, written: Path, path: Path, layout: Layout) -> None:
+        if layout.is_text:
+            written.replace(path)
+            return
+        with written.open("rb") as rendered, replacing(path) as target:
+            layout.convert(rendered, target)
+        partial_of(path).unlink(missing_ok=True)
+
+    def _name(self, verdict: Verdict) -> str:
+        return verdict.output + self._extension
+
+    def _report(self, name: str, outcome: Outcome, entries: Iterable[tuple[int, dict[str, Any]]]) -> None:
+        sources, lines = outcome.pack.sources, outcome.pack.lines
+        rows = ({"file": self._names[sources[at]], "line": int(lines[at]), **entry} for at, entry in entries)
+        self._sinks[name].write("".join(json.dumps(row) + "\n" for row in rows).encode())
+
+    def _refuse_to_overwrite(self) -> None:
+        names = [*self._layouts, self._name(CONFLICTS), _MATCHES, SUMMARY]
+        own = [str(self._folder / name) for name in names] if self._folder else []
+        if self._job.state and os.path.realpath(self._job.state) in map(os.path.realpath, own):
+            raise FileError(f"--state {self._job.state} is one of the outputs: give it another name")
+        own += [self._job.state] if self._job.state else []
+        targets: list[str | int] = [path + end for path in own for end in ("", ".partial", ".new", ".before")]
+        written = {
+            _identity(target): target for target in targets + [sys.stdout.fileno()] * (not self._folder)
+        }
+        for name in self._job.inputs:
+            identity = None if is_remote(name) else _identity(sys.stdin.fileno() if name == STDIN else name)
+            if identity is not None and identity in written:
+                target = "standard output" if isinstance(written[identity], int) else written[identity]
+                raise FileError(f"the output {target} would overwrite the input {name}")
+        if not self._folder and not self._layout.is_text and sys.stdout.isatty():
+            raise FileError("Parquet is not for a terminal: give --output, or redirect standard output")
+
+
+def _identity(file: str | int) -> tuple[int, int] | None:
+    """Sees through links. None for what is not a regular file."""
+    if not os.path.isfile(file):
+        return None
+    status = os.stat(file)
+    return status.st_dev, status.st_ino

@@ -1,0 +1,68 @@
+"""Records that have been read and wait to be judged, and the merging of several inputs by event time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dedup_transforms.core.table import TIME, Rows
+from dedup_transforms.core.times import NEVER
+from dedup_transforms.formats.blocks import Layout, Records
+
+
+class Pack(NamedTuple):
+    """Each field has one entry a record."""
+
+    records: Records
+    sources: NDArray[np.int64]
+    """The number of the input."""
+    lines: NDArray[np.int64]
+    sizes: NDArray[np.float64]
+    """The mean of the record's block."""
+    rows: Rows
+    """An invalid record's time is NEVER."""
+    unclear: NDArray[np.bool_]
+    """Whether a clock change repeats or skips the time."""
+    details: NDArray[np.object_]
+    """An invalid record's BadRecord; with --similar, a valid one's group and signature."""
+
+    @property
+    def times(self) -> NDArray[np.int64]:
+        return self.rows[:, TIME]
+
+    def part(self, start: int, stop: int | None = None) -> "Pack":
+        columns: Sequence[Any] = self
+        return Pack._make(column[start:stop] for column in columns)
+
+
+def merge_by_time(inputs: Sequence[Iterator[Pack]], layout: Layout) -> Iterator[Pack]:
+    """Always takes the earliest of the inputs' next records, so each input keeps its own order.
+
+    That is a stable sort by each input's running maximum, which can be done a pack at a time.
+    """
+    waiting: dict[int, tuple[Pack, NDArray[np.int64]]] = {}
+
+    def refill(source: int, reached: int) -> None:
+        if (pack := next(inputs[source], None)) is None:
+            waiting.pop(source, None)
+        else:
+            waiting[source] = pack, np.maximum(np.maximum.accumulate(pack.times), reached)
+
+    for source in range(len(inputs)):
+        refill(source, NEVER)
+    while waiting:
+        bound, shortest = min((int(ranks[-1]), source) for source, (_, ranks) in waiting.items())
+        parts, part_ranks = [], []
+        for source, (pack, ranks) in waiting.items():
+            if count := int(ranks.searchsorted(bound, "right" if source <= shortest else "left")):
+                parts.append(pack.part(0, count))
+                part_ranks.append(ranks[:count])
+                waiting[source] = pack.part(count), ranks[count:]
+        if len(parts) == 1:
+            yield parts[0]
+        else:
+            order = np.concatenate(part_ranks).argsort(kind="stable")
+            records, *others = zip(*parts, strict=True)
+            yield Pack(layout.join(records).take(order), *(np.concatenate(each)[order] for each in others))
+        refill(shortest, bound)

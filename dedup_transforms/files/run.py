@@ -1,0 +1,104 @@
+"""A run from start to finish."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+
+from dedup_transforms.core.errors import brief
+from dedup_transforms.files.inputs import Inputs, wall_clock
+from dedup_transforms.files.job import INLINE, Job
+from dedup_transforms.files.judges import Held, Judge, make_judge
+from dedup_transforms.files.outputs import Outputs
+from dedup_transforms.files.packs import Pack
+from dedup_transforms.files.state import Progress, StateFile, fresh_progress
+from dedup_transforms.files.tally import Tally
+from dedup_transforms.formats.errors import FileError
+
+SEGMENT_RECORDS = 100_000
+SEGMENT_BYTES = 32 << 20
+
+Watcher = Callable[[Tally, float | None], None]
+"""Is told what has been found, and the share of the input that has been read, if that is known."""
+
+
+def run_job(job: Job, watch: Watcher) -> Tally:
+    with ExitStack() as stack:
+        state = StateFile(job) if job.state else None
+        if state:
+            stack.enter_context(state.locked())
+        progress, held = (
+            state.load(wall_clock()) if state else (fresh_progress(job, job.inputs, wall_clock()), Held())
+        )
+        tally = progress.tally
+        if progress.phase == "finished":
+            tally.notes.append("this run had finished already, and its outputs were left as they are")
+            return tally
+
+        inputs = Inputs(job, progress.names, tally.positions, progress.absent, progress.now)
+        inputs.open(stack)
+        outputs = Outputs(job, inputs.layout, progress.names)
+        if progress.phase == "reading":
+            outputs.open(stack, progress.extents)
+            judge = make_judge(job, held, progress.names)
+            del held
+            _judge_all(job, inputs, judge, outputs, progress, state, watch)
+            outputs.end()
+            if state:
+                held = judge.held()
+                progress.phase, progress.extents = "publishing", outputs.sync()
+                state.commit(progress, held)
+        outputs.publish(tally.summary())
+        if state:
+            progress.phase = "finished"
+            state.commit(progress, held)
+        return tally
+
+
+def _judge_all(
+    job: Job,
+    inputs: Inputs,
+    judge: Judge,
+    outputs: Outputs,
+    progress: Progress,
+    state: StateFile | None,
+    watch: Watcher,
+) -> None:
+    tally = progress.tally
+    for packs, ends_segment in _in_segments(inputs, judge, each_at_once=job.runner == INLINE):
+        for outcome in judge.judge(packs):
+            outputs.write(outcome)
+            tally.add(outcome, job, progress.names)
+        del outcome
+        tally.evicted += judge.evicted
+        # Nothing is committed under a field name that may yet prove to be a typing error.
+        if state and ends_segment and not inputs.lacks_required_field():
+            progress.extents, progress.absent = outputs.sync(), inputs.absent
+            state.commit(progress, judge.held())
+        watch(tally, inputs.share_read())
+
+    tally.notes += inputs.notes
+    if tally.records and inputs.lacks_required_field():
+        raise FileError(inputs.explain_absent())
+    if tally.records:
+        tally.notes += [f"no record has the field {brief(field)}" for field in inputs.absent]
+
+
+def _in_segments(inputs: Inputs, judge: Judge, each_at_once: bool) -> Iterator[tuple[list[Pack], bool]]:
+    """Yields packs to judge together, and whether they end a segment.
+
+    A pipeline or a commit takes time in proportion to the keys held, so segments grow with them.
+    """
+    packs: list[Pack] = []
+    records = size = 0.0
+    for pack in inputs:
+        packs.append(pack)
+        records += len(pack.lines)
+        size += pack.sizes.sum()
+        scale = max(1, len(judge) / (2 * SEGMENT_RECORDS))
+        is_full = records >= scale * SEGMENT_RECORDS or size >= scale * SEGMENT_BYTES
+        if is_full or each_at_once:
+            yield packs, is_full
+            packs.clear()
+        if is_full:
+            records = size = 0
+    if packs:
+        yield packs, False

@@ -1,0 +1,139 @@
+"""What every format gives: blocks of records, their fields, and the layout that writes them back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dedup_transforms.core.columns import Reading, read_columns
+from dedup_transforms.core.errors import BadRecord
+from dedup_transforms.core.fields import MISSING, Field, get_field
+from dedup_transforms.core.reading import EventTimeReader, KeyReader
+from dedup_transforms.formats.streams import TOO_LONG, Overlong
+
+Records = Any
+"""Records as they are stored: a NumPy array of bytes, or an Arrow batch. Both have slices and `take`."""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    fields: tuple[str, ...] = ()
+    """Every field that a flag names."""
+    whole: bool = False
+    """Whether the other fields are needed too."""
+    ignore: tuple[str, ...] = ()
+    format: str | None = None
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    header: bool = True
+    pattern: str | None = None
+
+
+class Fields:
+    """A block's records as values to read fields from. One that can't be parsed is a BadRecord."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def record(self, position: int) -> Any:
+        value = self.values[position]
+        if isinstance(value, BadRecord):
+            raise value
+        return value
+
+    def column(self, name: Field) -> list[Any] | None:
+        return [MISSING if type(value) is BadRecord else get_field(value, name) for value in self.values]
+
+    def has(self, name: Field) -> bool:
+        """True for a format that has checked the names against its header, schema or pattern."""
+        return True
+
+    def first_record(self) -> Any:
+        """With all of its fields, for a message that lists them."""
+        return self.record(0)
+
+    def read(self, keys: KeyReader, clock: EventTimeReader | None, now: int) -> Reading:
+        return read_columns(keys, clock, len(self), self.column, self.record, now)
+
+
+class Block(NamedTuple):
+    records: Records
+    lines: NDArray[np.int64]
+    """Where each record starts, from 1."""
+    size: int
+    parse: Callable[[], Fields]
+    """Not called for a block that a resumed run skips."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an output is written. Inputs can share outputs only if their `shape` is equal."""
+
+    extension: str
+    shape: Any
+    head: bytes = b""
+    separator: bytes = b""
+    tail: bytes = b""
+    is_text: ClassVar[bool] = True
+
+    def join(self, parts: Sequence[Records]) -> Records:
+        return np.concatenate(parts)
+
+    def render(self, records: Records) -> bytes:
+        return self.separator.join(records.tolist())
+
+    def show(self, records: Records, position: int) -> str:
+        return line_text(records[position])
+
+    def convert(self, rendered: IO[bytes], target: IO[bytes]) -> None:
+        """For a layout that is not text: makes the finished file from all that was rendered."""
+        raise NotImplementedError
+
+
+class Reader(NamedTuple):
+    layout: Layout | None
+    """None for an empty input, which goes with any other."""
+    blocks: Iterator[Block]
+    notes: Sequence[str] = ()
+
+
+def text_block(
+    raws: list[bytes], lines: Sequence[int] | NDArray[np.int64], parse: Callable[[], Fields]
+) -> Block:
+    return Block(np.fromiter(raws, object, len(raws)), np.asarray(lines), sum(map(len, raws)), parse)
+
+
+def line_blocks(batches: Iterator[list[bytes]], parse: Callable[[list[bytes]], Fields]) -> Iterator[Block]:
+    """A record a line. Blank lines are no records, but they count in line numbers."""
+    first = 1
+    for raws in batches:
+        numbers = np.arange(first, first + len(raws))
+        first += len(raws)
+        if type(raws[0]) is Overlong:
+            yield text_block(raws, numbers, lambda: Fields([unparseable(TOO_LONG)]))
+            continue
+        raws[-1] = terminated(raws[-1])
+        if any(map(bytes.isspace, raws)):
+            numbers = numbers[[not raw.isspace() for raw in raws]]
+            raws = [raw for raw in raws if not raw.isspace()]
+        if raws:
+            yield text_block(raws, numbers, partial(parse, raws))
+
+
+def terminated(raw: bytes) -> bytes:
+    """A file's last line may have no ending, and another record may follow it in the output."""
+    return raw if raw.endswith((b"\n", b"\r")) else raw + b"\n"
+
+
+def line_text(raw: bytes) -> str:
+    return raw.decode(errors="surrogateescape").removesuffix("\n").removesuffix("\r")
+
+
+def unparseable(message: str) -> BadRecord:
+    return BadRecord("unparseable", message)

@@ -1,0 +1,155 @@
+"""CSV and its kin. Cells are text."""
+
+import codecs
+import csv
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from dedup_transforms.core.fields import MISSING, Field
+from dedup_transforms.formats.blocks import (
+    Block,
+    Fields,
+    Layout,
+    Reader,
+    ReadOptions,
+    terminated,
+    text_block,
+    unparseable,
+)
+from dedup_transforms.formats.errors import FileError
+from dedup_transforms.formats.header import SEARCHED_LINES, Header, find_header, is_blank, plain
+from dedup_transforms.formats.streams import MAX_RECORD_BYTES, STDIN, TOO_LONG, Overlong, Text
+
+_decode = partial(bytes.decode, errors="surrogateescape")
+
+
+def read_table(text: Text, options: ReadOptions) -> Reader:
+    csv.field_size_limit(MAX_RECORD_BYTES)
+    batches = text.lines(bare_returns=True)
+    top: list[list[bytes]] = []
+    for batch in batches:
+        top.append(batch)
+        if sum(map(len, top)) >= SEARCHED_LINES or sum(map(len, chain(*top))) > MAX_RECORD_BYTES:
+            break
+        with suppress(FileError):  # a live stream can't wait for more lines than it needs
+            if text.name == STDIN and find_header(text.name, list(map(_decode, chain(*top))), options):
+                break
+    lines = list(chain(*top))
+    if lines and type(lines[0]) is Overlong:
+        raise FileError(f"{text.name} line 1: {TOO_LONG}")
+    header = find_header(text.name, list(map(_decode, lines)), options)
+    if header is None:
+        if len(lines) >= SEARCHED_LINES:
+            raise FileError(f"{text.name} has no table in its first {SEARCHED_LINES} lines")
+        return Reader(None, iter(()))
+
+    start, end, cells = header.row
+    head = terminated(b"".join(lines[start:end])) if options.header else b""
+    delimiter = header.dialect["delimiter"]
+    columns = [plain(cell) for cell in cells] if options.header else len(header.names)
+    layout = Layout(
+        ".tsv" if delimiter == "\t" else ".csv",
+        f"a table with the separator {delimiter!r} and the columns {columns}",
+        head=codecs.BOM_UTF8 * text.marked + head,
+    )
+    titled = any(line.strip(b' \t\r\n"' + delimiter.encode()) for line in lines[:start])
+    notes = [f"{text.name}: the header is on line {start + 1}, and the lines above it were left out"] * titled
+    return Reader(layout, _Rows(header, options).blocks(chain([lines[end:]], batches)), notes)
+
+
+class _Rows:
+    """Groups lines into records. A bad record is its first line alone, so a stray quote costs one line."""
+
+    def __init__(self, header: Header, options: ReadOptions) -> None:
+        self._header = header
+        self._width = len(header.names)
+        self._titles = header.row.cells if options.header else None
+        named = max((header.names.index(field) + 1 for field in options.fields), default=0)
+        self._fewest = max(named, self._width // 2 + 1)
+        self._line = header.row.end + 1
+
+    def blocks(self, batches: Iterator[list[bytes]]) -> Iterator[Block]:
+        held: list[bytes] = []
+        held_bytes = 0
+        for batch in chain(batches, [None]):
+            held += batch or ()
+            held_bytes += sum(map(len, batch or ()))
+            waiting = batch and len(held) > len(batch) and held_bytes <= MAX_RECORD_BYTES
+            if waiting and not any(b'"' in line for line in batch or ()):
+                continue
+            records = list(self._take_records(held, more=batch is not None))
+            held_bytes = sum(map(len, held))
+            if records:
+                raws, lines, rows = map(list, zip(*records, strict=True))
+                yield text_block(raws, lines, partial(_Cells, rows, self._header.names))
+
+    def _take_records(self, lines: list[bytes], more: bool) -> Iterator[tuple[bytes, int, Any]]:
+        """Leaves in `lines` those of a record whose quoted cell is still open."""
+        texts = list(map(_decode, lines))
+        at = base = 0
+        reader = None
+        while at < len(lines):
+            if reader is None:
+                base = at
+                following = map(texts.__getitem__, range(at, len(texts)))
+                reader = csv.reader(following, strict=True, **self._header.dialect)
+            try:
+                cells: Any = next(reader)
+            except csv.Error as error:
+                if more and "end of data" in str(error) and sum(map(len, lines[at:])) <= MAX_RECORD_BYTES:
+                    break
+                cells = None
+            end = base + reader.line_num
+            plain_row = cells and end == at + 1 and len(cells) == self._width and cells != self._titles
+            if not plain_row or type(lines[at]) is Overlong:
+                cells = None if cells is None else self._fit(cells, lines[at:end])
+            if cells is None:
+                cells, end, reader = self._salvage(texts[at], lines[at]), at + 1, None
+            if type(cells) is not list or not is_blank(cells):
+                yield terminated(b"".join(lines[at:end])), self._line + at, cells
+            at = end
+        self._line += at
+        del lines[:at]
+
+    def _fit(self, cells: list[str], lines: list[bytes]) -> list[str] | None:
+        """Some writers add empty cells at the end of a row, and some leave them out. A cut-off row is bad."""
+        if Overlong in map(type, lines) or sum(map(len, lines)) > MAX_RECORD_BYTES or cells == self._titles:
+            return None
+        if len(cells) >= self._width:
+            return cells[: self._width] if is_blank(cells[self._width :]) else None
+        if is_blank(cells) or (len(cells) >= self._fewest and lines[-1].endswith((b"\n", b"\r"))):
+            return cells + [""] * (self._width - len(cells))
+        return None
+
+    def _salvage(self, text: str, line: bytes) -> Any:
+        """Reads one line as a spreadsheet does, where text may follow a closing quote."""
+        if type(line) is Overlong:
+            return unparseable(TOO_LONG)
+        try:
+            cells = next(csv.reader([text.rstrip("\r\n") + "\n"], **self._header.dialect))
+        except csv.Error as error:
+            return unparseable(f"the row can't be read: {error}")
+        if cells[-1].endswith("\n"):
+            return unparseable("the row opens a quote that is not closed where a row of this table could end")
+        if cells == self._titles:
+            return unparseable("the row repeats the header")
+        fitted = self._fit(cells, [line])
+        return fitted or unparseable(
+            f"the row has {len(cells)} cells, and the table has {self._width} columns"
+        )
+
+
+class _Cells(Fields):
+    def __init__(self, rows: list[Any], names: list[str]) -> None:
+        super().__init__(rows)
+        self._names = names
+
+    def record(self, position: int) -> Any:
+        return dict(zip(self._names, super().record(position), strict=True))
+
+    def column(self, name: Field) -> list[Any] | None:
+        at = self._names.index(str(name))
+        return [cells[at] if type(cells) is list else MISSING for cells in self.values]

@@ -1,0 +1,167 @@
+"""JSON Lines, and a JSON array read an element at a time."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from functools import partial
+from operator import attrgetter
+from typing import Any, Final
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from dedup_transforms.core.fields import MISSING, Field
+from dedup_transforms.core.keys import MAX_DEPTH
+from dedup_transforms.formats.blocks import (
+    Block,
+    Fields,
+    Layout,
+    Reader,
+    ReadOptions,
+    line_blocks,
+    text_block,
+    unparseable,
+)
+from dedup_transforms.formats.errors import FileError
+from dedup_transforms.formats.streams import MAX_RECORD_BYTES, TOO_LONG, Text
+
+_DEPTH_STEPS: Final = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+def read_lines(text: Text, options: ReadOptions) -> Reader:
+    return Reader(Layout(".jsonl", "JSON Lines"), line_blocks(text.lines(), _Parser(options).parse))
+
+
+def read_array(text: Text, options: ReadOptions) -> Reader:
+    layout = Layout(".json", "a JSON array", head=b"[\n", separator=b",\n", tail=b"\n]\n")
+    return Reader(layout, _elements(text, _Parser(options)) if text.start.strip() else iter(()))
+
+
+class _Parser:
+    """Builds only the members that the flags name, unless the whole record is needed."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        paths = [name.split(".") for name in options.fields]
+        names = {".".join(path[:end]) for path in paths for end in range(1, len(path) + 1)}
+        self._slots = {name: f"member{serial}" for serial, name in enumerate(sorted(names))}
+        # msgspec can't name a member that JSON has to escape.
+        if options.whole or not all(name.isprintable() and not {*name} & {*'"\\'} for name in names):
+            self._slots = {}
+        members = [
+            (slot, Any, msgspec.field(default=MISSING, name=name)) for name, slot in self._slots.items()
+        ]
+        kind = msgspec.defstruct("Members", members, gc=False) if members else Any
+        self._decode = msgspec.json.Decoder(kind).decode
+
+    def parse(self, raws: list[bytes]) -> Fields:
+        # msgspec doesn't check the text that it skips, and its own limit on nesting moves with the stack.
+        suspects = raws if max(map(len, raws)) > MAX_DEPTH else ()
+        try:
+            if not all(map(bytes.isascii, raws)):
+                b"\n".join(raws).decode()
+            if not any(map(_is_too_deep, suspects)):
+                values = list(map(self._decode, raws))
+                return _Members(values, raws[0], self._slots) if self._slots else _Values(values, raws[0])
+        except ValueError:
+            pass
+        return _Values(list(map(self._parse_one, raws)), raws[0])
+
+    def _parse_one(self, raw: bytes) -> Any:
+        try:
+            text = raw.decode()
+            if _is_too_deep(raw):
+                return unparseable(f"the record is nested more than {MAX_DEPTH} levels deep")
+            try:
+                value = self._decode(raw)
+            except ValueError:
+                # Python itself writes NaN and lone surrogates, and files that were joined have marks inside.
+                return json.loads(text.removeprefix(codecs.BOM_UTF8.decode()))
+            return _as_dict(value, self._slots) if self._slots else value
+        except UnicodeDecodeError:
+            return unparseable("the record is not valid text: give the file's --encoding, such as cp1252")
+        except json.JSONDecodeError as error:
+            return unparseable(f"the record is not JSON: {error.msg} (character {error.pos + 1})")
+        except ValueError:
+            return unparseable("the record has an integer of more than 4,300 digits")
+
+
+class _Values(Fields):
+    def __init__(self, values: list[Any], first_raw: bytes) -> None:
+        super().__init__(values)
+        self._first_raw = first_raw
+
+    def has(self, name: Field) -> bool:
+        return any(value is not MISSING for value in self.column(name) or ())
+
+    def first_record(self) -> Any:
+        return _Parser(ReadOptions()).parse([self._first_raw]).record(0)
+
+
+class _Members(_Values):
+    def __init__(self, values: list[Any], first_raw: bytes, slots: dict[str, str]) -> None:
+        super().__init__(values, first_raw)
+        self._slots = slots
+
+    def record(self, position: int) -> Any:
+        return _as_dict(self.values[position], self._slots)
+
+    def column(self, name: Field) -> list[Any] | None:
+        if "." in str(name):
+            return Fields(list(map(self.record, range(len(self))))).column(name)
+        return list(map(attrgetter(self._slots[str(name)]), self.values))
+
+
+def _as_dict(members: Any, slots: dict[str, str]) -> dict[str, Any]:
+    return {name: value for name, slot in slots.items() if (value := getattr(members, slot)) is not MISSING}
+
+
+def _is_too_deep(raw: bytes) -> bool:
+    return raw.count(b"[") + raw.count(b"{") > MAX_DEPTH and _structure(raw)[2].max(initial=0) > MAX_DEPTH
+
+
+def _structure(data: bytes) -> tuple[NDArray[np.intp], NDArray[np.uint8], NDArray[np.int32]]:
+    """The brackets and commas outside strings: where they are, what they are, and the depth after each."""
+    codes = np.frombuffer(data.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
+    quoted = np.logical_xor.accumulate(codes == ord('"'))
+    places = np.flatnonzero(((_DEPTH_STEPS[codes] != 0) | (codes == ord(","))) & ~quoted)
+    return places, codes[places], _DEPTH_STEPS[codes[places]].cumsum(dtype=np.int32)
+
+
+def _elements(text: Text, parser: _Parser) -> Iterator[Block]:
+    chunks = iter(text)
+    before, bracket, pending = next(chunks).partition(b"[")
+    if before.strip() or not bracket:
+        raise FileError(f"{text.name} does not start with [, as a JSON array does")
+    line = 1 + before.count(b"\n")
+    while True:
+        places, codes, depths = _structure(pending)
+        closing = places[depths < 0][:1].tolist()
+        commas = places[(codes == ord(",")) & (depths == 0) & (places < (closing or [len(pending)])[0])]
+        raws, lines, start = [], [], 0
+        for end in commas.tolist() + closing:
+            piece, start = pending[start:end], end + 1
+            if raw := piece.strip():
+                raws.append(raw)
+                lines.append(line + piece.count(b"\n", 0, piece.index(raw[:1])))
+            line += piece.count(b"\n")
+        pending = pending[start:]
+        if max(map(len, [pending, *raws])) > MAX_RECORD_BYTES:
+            raise FileError(f"{text.name}, at or before line {line}: {TOO_LONG}, or a quote is not closed")
+        if raws:
+            yield text_block(raws, lines, partial(parser.parse, raws))
+        if closing:
+            break
+        # A long element is scanned again only when its length has doubled.
+        scanned = len(pending)
+        for chunk in chunks:
+            pending += chunk
+            if len(pending) > min(2 * scanned, MAX_RECORD_BYTES):
+                break
+        if len(pending) == scanned:
+            raise FileError(f"{text.name} is cut off: its JSON array is still open after line {line}")
+    if pending.strip() or any(chunk.strip() for chunk in chunks):
+        raise FileError(
+            f"{text.name} goes on after its JSON array ends on line {line}:"
+            " for a record a line, give --format jsonl"
+        )

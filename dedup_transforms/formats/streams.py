@@ -1,0 +1,169 @@
+"""From an input's name to its lines: globs, Beam's file systems, compression and encodings."""
+
+import bz2
+import codecs
+import glob
+import gzip
+import io
+import lzma
+import os
+import re
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any, Final
+
+from dedup_transforms.formats.errors import FileError
+
+STDIN: Final = "-"
+MAX_RECORD_BYTES: Final = 32 << 20
+TOO_LONG: Final = f"the record is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB"
+COMPRESSED: Final = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+
+_MAX_SKIPPED_BYTES: Final = 1 << 30
+_SHOWN_BYTES: Final = 1000
+_BZIP2: Final = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
+_ZSTD: Final = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
+
+
+class Overlong(bytes):
+    """The start of a line that is past the limit. It is always alone in its list of lines."""
+
+
+def find_inputs(patterns: Iterable[str]) -> list[str]:
+    """Expands globs, each in name order. A file whose name looks like a glob is taken as it is."""
+    names: list[str] = []
+    for pattern in patterns:
+        if is_remote(pattern):
+            found = [match.path for match in _file_systems().match([pattern])[0].metadata_list]
+        elif pattern == STDIN or os.path.exists(pattern):
+            found = [pattern]
+        else:
+            found = [name for name in glob.glob(pattern, recursive=True) if not os.path.isdir(name)]
+        if not found:
+            raise FileError(f"{pattern}: no such file")
+        if os.path.isdir(pattern) and pattern != STDIN:
+            raise FileError(f"{pattern} is a folder: name its files, as in '{os.path.join(pattern, '*')}'")
+        names += sorted(found)
+    if STDIN in names and len(names) > 1:
+        raise FileError("standard input (-) can't be mixed with other inputs")
+    return names
+
+
+def is_remote(name: str) -> bool:
+    return re.match(r"[a-zA-Z][-a-zA-Z0-9+.]+://", name) is not None
+
+
+def size_of(name: str) -> int | None:
+    """None for a stream."""
+    if is_remote(name):
+        return int(_file_systems().metadata(name).size_in_bytes)
+    return os.path.getsize(name) if name != STDIN and os.path.isfile(name) else None
+
+
+def open_raw(name: str) -> io.BufferedReader:
+    if is_remote(name):
+        stream: io.BufferedReader = _file_systems().open(name, compression_type="uncompressed")
+        return stream
+    return open(sys.stdin.fileno(), "rb", closefd=False) if name == STDIN else open(name, "rb")
+
+
+def _file_systems() -> Any:
+    from apache_beam.io.filesystems import FileSystems
+
+    return FileSystems
+
+
+class Text:
+    """An input as chunks of UTF-8, whatever its compression and encoding, less any byte-order mark.
+
+    Bytes that the encoding doesn't cover are carried along, so that they can be written back.
+    """
+
+    def __init__(self, name: str, raw: io.BufferedReader, encoding: str, chunk_bytes: int) -> None:
+        self.name = name
+        self._chunks = self._read(raw, encoding, chunk_bytes)
+        self.start = b""
+        """The first chunks: enough of them to hold something other than white space."""
+        for chunk in self._chunks:
+            self.start += chunk
+            if self.start.strip(codecs.BOM_UTF8 + b" \t\r\n") or len(self.start) > MAX_RECORD_BYTES:
+                break
+        self.marked = self.start.startswith(codecs.BOM_UTF8)
+        self.start = self.start.removeprefix(codecs.BOM_UTF8)
+        if self.start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise FileError(f"{name} is not UTF-8 text: give its encoding, such as --encoding utf-16")
+        if self.start.startswith(b"PK\x03\x04"):
+            raise FileError(f"{name} is a zip archive or a workbook: unpack it, or save the sheet as CSV")
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield self.start
+        yield from self._chunks
+
+    def lines(self, bare_returns: bool = False) -> Iterator[list[bytes]]:
+        """Yields the whole lines that have arrived, with their endings. The last one may have none."""
+        pending: list[bytes] = []
+        size = 0
+        for chunk in self:
+            if bare_returns and pending and pending[-1].endswith(b"\r"):
+                chunk, pending[-1], size = b"\r" + chunk, pending[-1][:-1], size - 1
+            lines = chunk.splitlines(keepends=True) if bare_returns else io.BytesIO(chunk).readlines()
+            # A return at the very end waits, since its line feed may be on the way.
+            unfinished = lines.pop() if lines and not chunk.endswith(b"\n") else b""
+            if lines:
+                if size + len(lines[0]) > MAX_RECORD_BYTES:
+                    yield [_overlong([*pending, lines.pop(0)])]
+                else:
+                    lines[0] = b"".join([*pending, lines[0]])
+                pending, size = [], 0
+                if lines:
+                    yield lines
+            if size > MAX_RECORD_BYTES:
+                pending = [_overlong(pending)]
+            pending.append(unfinished)
+            size += len(unfinished)
+            if size > _MAX_SKIPPED_BYTES:
+                raise FileError(f"{self.name} has a line of more than 1 GiB: {TOO_LONG}")
+        if size:
+            yield [_overlong(pending) if size > MAX_RECORD_BYTES else b"".join(pending)]
+
+    def _read(self, raw: io.BufferedReader, encoding: str, chunk_bytes: int) -> Iterator[bytes]:
+        decoder = None if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)("surrogateescape")
+        with ExitStack() as stack:
+            try:
+                stream = self._decompress(raw, stack)
+                read = getattr(stream, "read1", stream.read) if self.name == STDIN else stream.read
+                while True:
+                    chunk = read(chunk_bytes)
+                    yield (
+                        decoder.decode(chunk, not chunk).encode(errors="surrogateescape")
+                        if decoder
+                        else chunk
+                    )
+                    if not chunk:
+                        return
+            except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+                raise FileError(f"{self.name} is cut off, damaged or unreadable: {error}") from error
+            except UnicodeError as error:
+                raise FileError(f"{self.name} is not {encoding} text ({error}): check --encoding") from error
+
+    def _decompress(self, raw: io.BufferedReader, stack: ExitStack) -> Any:
+        magic = raw.peek(10)[:10]
+        if magic.startswith(b"\x1f\x8b"):
+            return stack.enter_context(gzip.open(raw))
+        if _BZIP2.match(magic):
+            return stack.enter_context(bz2.open(raw))
+        if magic.startswith(b"\xfd7zXZ\0"):
+            return stack.enter_context(lzma.open(raw))
+        if _ZSTD.match(magic):
+            import pyarrow
+
+            return stack.enter_context(pyarrow.CompressedInputStream(raw, "zstd"))
+        if self.name.lower().endswith(COMPRESSED):
+            raise EOFError("it does not start as a gzip, bzip2, xz or zstd archive does")
+        return raw
+
+
+def _overlong(pieces: list[bytes]) -> Overlong:
+    return Overlong(b"".join(piece[:_SHOWN_BYTES] for piece in pieces)[:_SHOWN_BYTES])
