@@ -1,6 +1,7 @@
 """Speed and memory of the plain classes, each beside what one would use instead.
 
-Run `python -m benchmarks.classes [bounded] [content] [capacity] [similar]`. It needs cachetools and redis-server.
+Run `python -m benchmarks.classes [bounded] [content] [capacity] [similar]`.
+It needs cachetools and redis-server.
 """
 
 import asyncio
@@ -31,7 +32,7 @@ BATCH = 1000
 
 
 def compare(sides):
-    """Runs the sides in turn. Each is a function that counts the new values, its values, and the right count."""
+    """Runs the sides in turn. Each is a function that counts new values, its values, and the right count."""
     rates = {name: [] for name in sides}
     for _ in range(RUNS):
         for name, (count_new, values, expected) in sides.items():
@@ -138,9 +139,7 @@ def capacity():
     with running_server() as server:
         fill(server.url)
         memory = server.client.info("memory")
-        print(
-            f"  in Redis: {memory['used_memory'] / 1e6:.0f} MB used, {memory['used_memory_rss'] / 1e6:.0f} MB resident"
-        )
+        print(f"  in Redis: the server's process holds {memory['used_memory_rss'] / 1e6:.0f} MB")
 
 
 def similar():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dedup_transforms.beam.batches import DeduplicateBatches as DeduplicateBatches
     from dedup_transforms.beam.deduplicate import DeduplicateEvents as DeduplicateEvents
+    from dedup_transforms.beam.similar import DeduplicateSimilar as DeduplicateSimilar
     from dedup_transforms.beam.split_late import SplitLate as SplitLate
     from dedup_transforms.content.batching import AsyncContentDeduplicator as AsyncContentDeduplicator
     from dedup_transforms.content.deduplicator import ContentDeduplicator as ContentDeduplicator
@@ -27,6 +28,7 @@ _MODULES = {
     "ContentDeduplicator": "content.deduplicator",
     "DeduplicateBatches": "beam.batches",
     "DeduplicateEvents": "beam.deduplicate",
+    "DeduplicateSimilar": "beam.similar",
     "Match": "core.similar",
     "NearDuplicateFilter": "core.near_filter",
     "SplitLate": "beam.split_late",

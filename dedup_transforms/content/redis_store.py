@@ -18,13 +18,14 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from itertools import compress
+from itertools import compress, count
 from typing import Any, Final, NamedTuple, NoReturn
 from urllib.parse import quote
 
 import redis
 import redis.asyncio
 from redis import exceptions
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from dedup_transforms.content.store import StoreError
 from dedup_transforms.core.rules import Rules
@@ -117,7 +118,9 @@ class RedisStore:
             raise TypeError("an asyncio client needs AsyncContentDeduplicator")
         self._client: Any = None if self._url is not None else server
         self._get_loop = get_loop
-        self._namespace = quote(namespace, safe="").encode()
+        name = quote(namespace, safe="").encode()
+        self._prefix = b"dt1{%b}" % name
+        self._cluster_prefixes = [_cluster_prefix(name, shard) for shard in range(_CLUSTER_SHARDS)]
         self._arguments = (-(-rules.span // 1000), rules.describe()["expiry"])
         self._connecting = threading.Lock()
         self._unsettled: dict[int, bytes] = {}
@@ -173,13 +176,13 @@ class RedisStore:
 
     def _split(self, fingerprints: Iterable[bytes]) -> Iterator[tuple[bytes, list[bytes]]]:
         """Distinct fingerprints, in parts that share a key prefix, and with it a slot of a cluster."""
-        shards = {0: list(dict.fromkeys(fingerprints))}
-        if shards[0] and isinstance(self._connect(), redis.RedisCluster | redis.asyncio.RedisCluster):
-            for each in shards.pop(0):
-                shards.setdefault(each[0] % _CLUSTER_SHARDS, []).append(each)
-        for shard, members in shards.items():
+        shards = {self._prefix: list(dict.fromkeys(fingerprints))}
+        if isinstance(self._connect(), redis.RedisCluster | redis.asyncio.RedisCluster):
+            for each in shards.pop(self._prefix):
+                shards.setdefault(self._cluster_prefixes[each[0] % _CLUSTER_SHARDS], []).append(each)
+        for prefix, members in shards.items():
             for start in range(0, len(members), _KEYS_PER_SCRIPT):
-                yield b"dt1{%x%b}" % (shard, self._namespace), members[start : start + _KEYS_PER_SCRIPT]
+                yield prefix, members[start : start + _KEYS_PER_SCRIPT]
 
     def _run_script(self, script: str, claim: _Claim) -> str | None:
         keys = [claim.prefix, *[claim.prefix + each for each in claim.fingerprints]]
@@ -203,6 +206,14 @@ class RedisStore:
             if self._client is None:
                 self._client = _persist(lambda: _open_url(str(self._url)))
             return self._client
+
+
+def _cluster_prefix(name: bytes, shard: int) -> bytes:
+    """The first prefix whose slot is in the shard's own part of the slots. Plain numbers would bunch."""
+    prefixes = (b"dt1{%x:%b}" % (salt, name) for salt in count())
+    return next(
+        each for each in prefixes if key_slot(each) * _CLUSTER_SHARDS // REDIS_CLUSTER_HASH_SLOTS == shard
+    )
 
 
 def _open_url(url: str) -> Any:

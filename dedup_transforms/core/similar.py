@@ -52,6 +52,7 @@ class SimilarSet:
             )
         self._rules = rules
         self._threshold = threshold
+        self.floor: int
         self._reset(NEVER)
 
     def __len__(self) -> int:
@@ -97,6 +98,15 @@ class SimilarSet:
                 del self._indexes[group]
         return size - len(self)
 
+    def raise_floor(self, floor: int) -> None:
+        """Forgets as much as another set had, when its floor was this one."""
+        self.forget(floor)
+        self.floor = max(self.floor, floor)
+
+    def next_deadline(self) -> int | None:
+        """A horizon below which there is nothing to forget."""
+        return self._deadlines[0][0] if self._deadlines else None
+
     def snapshot(self) -> bytes:
         """Raises TypeError for a label that could not be restored."""
         entries = [
@@ -123,7 +133,7 @@ class SimilarSet:
         return {**self._rules.describe(), "signature version": str(SIGNATURE_VERSION)}
 
     def _reset(self, floor: int) -> None:
-        self.floor: int = floor
+        self.floor = floor
         self._entries: dict[tuple[bytes, int], _Entry] = {}
         self._indexes: dict[bytes, HammingIndex] = {}
         self._deadlines: list[tuple[int, bytes, int]] = []
@@ -143,48 +153,62 @@ class SimilarSet:
 
 
 class TextReader:
-    """Reads a record's encoded group and its text's signature. With no `text`, the record is the text."""
+    """Reads a record's encoded group and its text's signature. With no `text`, the record is the text.
 
-    def __init__(self, text: Field | Function | None = None, within: Selector | None = None) -> None:
-        if not (text is None or callable(text) or (type(text) in (str, int) and text != "")):
-            raise TypeError(f"text must be a field name or a function, not {brief(text)}")
+    The methods raise BadRecord, and nothing else, for a record that they can't read.
+    """
+
+    def __init__(
+        self,
+        text: Field | Function | None = None,
+        within: Selector | None = None,
+        label: Field | Function | None = None,
+    ) -> None:
+        for setting, source in (("text", text), ("label", label)):
+            if not (source is None or callable(source) or (type(source) in (str, int) and source != "")):
+                raise TypeError(f"{setting} must be a field name or a function, not {brief(source)}")
+        wrong = TypeError(f"within must be a field name, a list of them or a function, not {brief(within)}")
         if within is CONTENT:
-            raise TypeError("within must be a field name, a list of them or a function, not CONTENT")
+            raise wrong
         try:
             self._groups = None if within is None else KeyReader(within)
         except TypeError:
-            raise TypeError(
-                f"within must be a field name, a list of them or a function, not {brief(within)}"
-            ) from None
+            raise wrong from None
         self._text = text
+        self._label = text if label is None else label
 
     def read(self, record: Any) -> tuple[bytes, int]:
-        """Raises BadRecord, and nothing else, for a record that it can't read."""
         return b"" if self._groups is None else self._groups.read_key(record), signature(self.text(record))
 
     def text(self, record: Any) -> str:
-        source = self._text
         try:
-            value = (
-                record
-                if source is None
-                else source(record)
-                if callable(source)
-                else get_field(record, source)
-            )
-            text = None if value is MISSING or value is None else read_text(value)
+            value = _select(record, self._text)
+            text = None if value is None else read_text(value)
         except Exception as error:
             raise BadRecord("bad_key", f"the text can't be read: {type(error).__name__}: {error}") from error
         if not text:
-            named = f" field {source!r}" if isinstance(source, str | int) else ""
+            named = f" field {self._text!r}" if isinstance(self._text, str | int) else ""
             raise BadRecord("missing_key", f"the text{named} is missing, null or empty")
         return text
+
+    def read_label(self, record: Any) -> Any:
+        """The label in the form that snapshots hold."""
+        try:
+            return dump_value(_select(record, self._label))
+        except Exception as error:
+            message = f"the label can't be read: {type(error).__name__}: {error}"
+            raise BadRecord("bad_payload", message) from error
 
     def describe(self) -> dict[str, str]:
         return {
             "text": "a function" if callable(self._text) else repr(self._text),
             "within": "None" if self._groups is None else self._groups.describe()["key"],
         }
+
+
+def _select(record: Any, source: Field | Function | None) -> Any:
+    value = record if source is None else source(record) if callable(source) else get_field(record, source)
+    return None if value is MISSING else value
 
 
 def read_text(value: object) -> str:
