@@ -106,6 +106,11 @@ def run(args: argparse.Namespace, beam_args: Sequence[str]) -> int:
 
 def _make_job(args: argparse.Namespace, beam_args: Sequence[str]) -> Job:
     _check_combinations(args)
+    if beam_args and any(map(is_remote, args.inputs)):
+        from apache_beam.io.filesystems import FileSystems
+        from apache_beam.options.pipeline_options import PipelineOptions
+
+        FileSystems.set_options(PipelineOptions(list(beam_args)))
     with naming_flags():
         keys: KeyReader | TextReader
         if args.similar is None:

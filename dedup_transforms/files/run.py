@@ -42,6 +42,7 @@ def run_job(job: Job, watch: Watcher) -> Tally:
             del held
             _judge_all(job, inputs, judge, outputs, progress, state, watch)
             outputs.end()
+            progress.absent = inputs.absent
             if state:
                 held = judge.held()
                 progress.phase, progress.extents = "publishing", outputs.sync()

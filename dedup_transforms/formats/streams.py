@@ -36,7 +36,7 @@ def find_inputs(patterns: Iterable[str]) -> list[str]:
     names: list[str] = []
     for pattern in patterns:
         if is_remote(pattern):
-            found = [match.path for match in _file_systems().match([pattern])[0].metadata_list]
+            found = [match.path for match in _match_remote(pattern)]
         elif pattern == STDIN or os.path.exists(pattern):
             found = [pattern]
         else:
@@ -58,15 +58,21 @@ def is_remote(name: str) -> bool:
 def size_of(name: str) -> int | None:
     """None for a stream."""
     if is_remote(name):
-        return int(_file_systems().metadata(name).size_in_bytes)
+        return int(_file_systems().get_filesystem(name).size(name))
     return os.path.getsize(name) if name != STDIN and os.path.isfile(name) else None
 
 
 def open_raw(name: str) -> io.BufferedReader:
     if is_remote(name):
-        stream: io.BufferedReader = _file_systems().open(name, compression_type="uncompressed")
-        return stream
+        return io.BufferedReader(_file_systems().open(name, compression_type="uncompressed"))
     return open(sys.stdin.fileno(), "rb", closefd=False) if name == STDIN else open(name, "rb")
+
+
+def _match_remote(pattern: str) -> Any:
+    try:
+        return _file_systems().match([pattern])[0].metadata_list
+    except (ValueError, OSError) as error:
+        raise FileError(f"{pattern} can't be reached: {error}") from error
 
 
 def _file_systems() -> Any:
