@@ -6,6 +6,7 @@ HERE = Path(__file__).parent
 
 POSTGRES = ["psycopg[binary]>=3.1"]
 REDIS = ["redis>=5"]
+YAML = ["apache-beam[yaml]"]
 
 setup(
     name="dedup-transforms",
@@ -15,12 +16,13 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_packages(include=["dedup_transforms*"]),
-    package_data={"dedup_transforms": ["py.typed", "*.yaml"]},
+    package_data={"dedup_transforms": ["py.typed"]},
     install_requires=(HERE / "requirements.txt").read_text(encoding="utf-8").splitlines(),
     extras_require={
         "postgres": POSTGRES,
         "redis": REDIS,
-        "dev": ["build", "mypy", "pytest", "pytest-xdist", "ruff", *POSTGRES, *REDIS],
+        "yaml": YAML,
+        "dev": ["build", "mypy", "pytest", "pytest-xdist", "ruff", *POSTGRES, *REDIS, *YAML],
         "bench": ["cachetools", "duckdb", "pyspark"],
     },
     entry_points={"console_scripts": ["dedup-transforms = dedup_transforms.cli.main:main"]},

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dedup_transforms.beam.batches import DeduplicateBatches as DeduplicateBatches
     from dedup_transforms.beam.deduplicate import DeduplicateEvents as DeduplicateEvents
+    from dedup_transforms.beam.kafka_job import KafkaJob as KafkaJob
     from dedup_transforms.beam.similar import DeduplicateSimilar as DeduplicateSimilar
     from dedup_transforms.beam.split_late import SplitLate as SplitLate
+    from dedup_transforms.beam.sql import WriteToSql as WriteToSql
     from dedup_transforms.content.batching import AsyncContentDeduplicator as AsyncContentDeduplicator
     from dedup_transforms.content.deduplicator import ContentDeduplicator as ContentDeduplicator
     from dedup_transforms.content.store import StoreError as StoreError
@@ -29,11 +31,13 @@ _MODULES = {
     "DeduplicateBatches": "beam.batches",
     "DeduplicateEvents": "beam.deduplicate",
     "DeduplicateSimilar": "beam.similar",
+    "KafkaJob": "beam.kafka_job",
     "Match": "core.similar",
     "NearDuplicateFilter": "core.near_filter",
     "SplitLate": "beam.split_late",
     "StoreError": "content.store",
     "StreamDeduplicator": "core.stream",
+    "WriteToSql": "beam.sql",
 }
 __all__ = list(_MODULES)
 

@@ -73,7 +73,7 @@ def _by_name(result: Any) -> Mapping[str, beam.PCollection]:
     if isinstance(result, beam.PCollection):
         return {"": result}
     if isinstance(result, beam.pvalue.DoOutputsTuple):
-        return {str(output.tag or "main"): output for output in result}
+        return {str(output.tag or result._main_tag): output for output in result}
     if not isinstance(result, Mapping):
         raise TypeError(
             f"the transform must give a PCollection or a dict of them, not {type(result).__name__}"

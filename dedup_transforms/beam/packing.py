@@ -8,7 +8,7 @@ from typing import Any, Final
 import apache_beam as beam
 import numpy as np
 from apache_beam.transforms.window import GlobalWindow, GlobalWindows, SlidingWindows
-from apache_beam.typehints import row_type
+from apache_beam.typehints.row_type import RowTypeConstraint
 from apache_beam.utils import windowed_value
 from numpy.typing import NDArray
 
@@ -19,7 +19,7 @@ from dedup_transforms.beam.shard import wall_clock
 from dedup_transforms.core.columns import Reading, read_columns
 from dedup_transforms.core.errors import BadRecord, brief
 from dedup_transforms.core.fields import Field
-from dedup_transforms.core.ladder import END_OF_TIME
+from dedup_transforms.core.ladder import END_OF_TIME, TIMER_STEP
 from dedup_transforms.core.ledger import rows_to_bytes, split_by_shard
 from dedup_transforms.core.reading import EventTimeReader, Function, KeyReader, parse_record
 
@@ -64,7 +64,7 @@ class Packer(beam.DoFn):
             return None
         times = np.fromiter(stamps, np.int64)
         if self._bounded:  # a grouping stamps its results with the end of time, which is no time at all
-            times[times >= END_OF_TIME] = 0
+            times[times >= END_OF_TIME - TIMER_STEP] = 0
         return times
 
     def pack(
@@ -102,8 +102,9 @@ class PackElements(Packer):
         try:
             encoded = self._encode(element)
         except Exception as error:
-            problem = BadRecord("unencodable", f"Beam's {self._coder} can't encode the element: {error}")
-            return [self.invalid(element, whole.timestamp_micros, problem)]
+            # No output could carry it, so the message does.
+            problem = BadRecord("unencodable", f"Beam's {self._coder} can't encode {element!a}: {error}")
+            return [self.invalid(None, whole.timestamp_micros, problem)]
         window = b"" if self._window_coder is None else self.encode_window(whole.windows[0])
         self._elements.append(element)
         self._items.append((encoded, whole.timestamp_micros, window))
@@ -174,16 +175,11 @@ def run_packer(source: beam.PCollection, packer: Packer) -> tuple[beam.PCollecti
     )
     packs, invalid = outputs.packs, outputs[_INVALID]
     packs.element_type = beam.typehints.KV[int, bytes]
-    has_schema = row_type.RowTypeConstraint.from_user_type(source.element_type) or isinstance(
-        source.element_type, row_type.RowTypeConstraint
-    )
-    invalid.element_type = row_type.RowTypeConstraint.from_fields(
-        [
-            ("element", source.element_type if has_schema else Any),
-            ("msg", str),
-            ("stack", str),
-            ("reason", str),
-        ]
+    given = source.element_type
+    has_schema = isinstance(given, RowTypeConstraint) or RowTypeConstraint.from_user_type(given)
+    element = beam.typehints.Optional[given] if has_schema else Any
+    invalid.element_type = RowTypeConstraint.from_fields(
+        [("element", element), ("msg", str), ("stack", str), ("reason", str)]
     )
     unwindowed = beam.Windowing(GlobalWindows())
     return with_windowing(packs, unwindowed), with_windowing(invalid, unwindowed)

@@ -8,6 +8,7 @@ from typing import Any, Final
 import apache_beam as beam
 import msgspec
 from apache_beam.coders import BytesCoder
+from apache_beam.options.pipeline_options import DebugOptions
 from apache_beam.transforms import userstate
 from apache_beam.utils.timestamp import Timestamp
 
@@ -134,6 +135,8 @@ class ShardFn(beam.DoFn):
     ) -> None:
         before = stored.read()
         header = self._open(before)
+        if header is None and tag != _UNGREETED:
+            return  # FnApiRunner can hand a step the timers of another use of this DoFn
         if header is None:
             raise ValueError(
                 f"shard {number} has no saved state: shards is now {self.shards}, and was lower when the"
@@ -224,6 +227,8 @@ def _set(family: userstate.BaseTimer, timers: Timers) -> None:
 
 def run_shards(packs: beam.PCollection, judge: ShardFn) -> tuple[beam.PCollection, beam.PCollection]:
     """Returns the judged packs and the side output. Savepoints depend on these labels."""
+    # Prism splits a slow bundle even of a stateful step, and both halves then read the same state.
+    packs.pipeline.options.view_as(DebugOptions).add_experiment("prism_disable_sdf_split")
     if judge.ladder:
         # So that a shard knows the watermark before its first record: a key never seen can be late too.
         greetings = (

@@ -1,21 +1,23 @@
 """The rules applied a pack of fingerprinted records at a time, with the marks packed in arrays.
 
 A record whose key is neither held nor repeated in its pack is unique, and most records are such. The others
-go one by one through a `SeenSet` that borrows their marks, so the rules stay written once.
+go one by one through a `SeenSet` that borrows their marks. Only the default rules, with no lifetime, cap or
+comparison, have a second form here, on arrays; property tests hold the two to the same answers.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dedup_transforms.core.rules import LATE, UNIQUE, Rules
+from dedup_transforms.core.rules import DUPLICATES, LATE, UNIQUE, Rules
 from dedup_transforms.core.seen import SeenSet
 from dedup_transforms.core.table import DIGEST, HIGH, LOW, TIME, MarkTable, Rows, prefixes
 from dedup_transforms.core.times import NEVER
 
 Verdicts = NDArray[np.uint8]
+_Outcome = tuple[Verdicts, Rows, Rows]
+"""The verdicts of some records, the marks to hold afterwards, and the changes."""
 
 
 class Judgement(NamedTuple):
@@ -96,9 +98,7 @@ class Ledger:
     def forget(self, horizon: int) -> int:
         """Forgets the marks whose span the horizon has reached, and returns how many there were."""
         gone = self._table.take_until(max(horizon - self.rules.span, NEVER))
-        if len(gone):
-            self.floor = max(self.floor, int(gone[:, TIME].max()) + self.rules.span)
-            self.forgotten += len(gone)
+        self._note_forgotten(gone[:, TIME])
         return len(gone)
 
     def judge(self, rows: Rows, horizons: int | NDArray[np.int64]) -> Judgement:
@@ -127,20 +127,48 @@ class Ledger:
         if contested.any():
             turns = on_time[contested]
             borrowed = np.concatenate([oldest, matching])
-            verdicts[turns], returned, changed = self._judge_in_turn(rows[turns], horizons[turns], borrowed)
+            judge = self._judge_at_once if self.rules == Rules(self.rules.lateness) else self._judge_in_turn
+            verdicts[turns], returned, changed = judge(rows.take(turns, axis=0), horizons[turns], borrowed)
             kept, changes = np.concatenate([kept, returned]), np.concatenate([changes, changed])
         self._table.add(kept)
         self.forget(int(horizons[-1]))
         return Judgement(verdicts, changes)
+
+    def _note_forgotten(self, times: NDArray[np.int64]) -> None:
+        if len(times):
+            self.floor = max(self.floor, int(times.max()) + self.rules.span)
+            self.forgotten += len(times)
 
     def _evict_down_to_cap(self) -> None:
         """Matters only when the cap was lowered since the marks were stored."""
         if self.rules.max_keys is not None and (excess := len(self) - self.rules.max_keys) > 0:
             self.evicted += self.forget(self._table.oldest_time(excess) + self.rules.span)
 
-    def _judge_in_turn(
-        self, rows: Rows, horizons: NDArray[np.int64], borrowed: Rows
-    ) -> tuple[Sequence[int], Rows, Rows]:
+    def _judge_at_once(self, rows: Rows, horizons: NDArray[np.int64], borrowed: Rows) -> _Outcome:
+        """Sorts by key, so that a key's mark before each record is a running maximum of times."""
+        merged = np.concatenate([borrowed, rows])
+        order = np.lexsort((merged[:, LOW], merged[:, HIGH]))
+        merged, positions = merged.take(order, axis=0), order - len(borrowed)  # negative for a borrowed mark
+        first = np.ones(len(merged), np.bool_)
+        first[1:] = (merged[1:, HIGH] != merged[:-1, HIGH]) | (merged[1:, LOW] != merged[:-1, LOW])
+        times, ranks = np.unique(merged[:, TIME], return_inverse=True)
+        lift = first.cumsum() * len(times)  # puts each key's ranks above all earlier ones
+        latest = times[np.maximum.accumulate(ranks + lift) - lift]
+
+        repeats = np.flatnonzero(~first)
+        marks = latest[repeats - 1]
+        remembered = marks >= horizons[positions[repeats]]
+        verdicts = np.full(len(rows), UNIQUE, np.uint8)
+        verdicts[positions[repeats[remembered]]] = DUPLICATES
+        self._note_forgotten(marks[~remembered])
+
+        before, was_held = merged[first], positions[first] < 0
+        after = before.copy()
+        after[:, TIME] = latest[np.roll(first, -1)]
+        moved = after[:, TIME] != before[:, TIME]
+        return verdicts, after, np.concatenate([before[was_held & moved], after[~was_held | moved]])
+
+    def _judge_in_turn(self, rows: Rows, horizons: NDArray[np.int64], borrowed: Rows) -> _Outcome:
         before = set(zip(*self._keys_and_marks(borrowed), strict=True))
         room = None if self.rules.max_keys is None else self.rules.max_keys - len(self)
         seen = SeenSet(self.rules, self.floor, before, room)
@@ -154,7 +182,7 @@ class Ledger:
         self.forgotten += seen.forgotten
         self.evicted += seen.evicted
         after = set(seen)
-        return bytearray(verdicts), self._to_rows(after), self._to_rows(before ^ after)
+        return np.frombuffer(bytes(verdicts), np.uint8), self._to_rows(after), self._to_rows(before ^ after)
 
     def _keys_and_marks(self, rows: Rows) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
         columns = rows.T.tolist()

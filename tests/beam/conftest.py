@@ -1,8 +1,31 @@
 import pytest
 
 from dedup_transforms.beam import reporting
+from tests.beam.runners import Runner
 
 
 @pytest.fixture(autouse=True)
 def _forget_earlier_warnings():
     reporting._last_warned.clear()
+
+
+def _runner(request):
+    if request.param == "PrismRunner":
+        return Runner("PrismRunner", (f"--prism_location={request.getfixturevalue('prism')}",))
+    return Runner(request.param)
+
+
+@pytest.fixture(params=["BundleBasedDirectRunner", "FnApiRunner", "PrismRunner"])
+def runner(request):
+    return _runner(request)
+
+
+@pytest.fixture(params=["BundleBasedDirectRunner", "PrismRunner"])
+def stream_runner(request):
+    """The runners that follow a TestStream's watermark."""
+    return _runner(request)
+
+
+@pytest.fixture(params=["sharded", "per_key"])
+def layout(request):
+    return request.param

@@ -57,7 +57,7 @@ def test_a_number_s_size_gives_its_unit(number, micros):
 
 @pytest.mark.parametrize(
     "value",
-    [True, float("nan"), float("inf"), "soon", "1e999", 10**400, [1], "2024-13-01", "１２"],
+    [True, float("nan"), float("inf"), "soon", "1e999", 10**400, [1], "2024-13-01", "\uff11\uff12"],
     ids=lambda v: str(v)[:12],
 )
 def test_what_is_no_time(value):

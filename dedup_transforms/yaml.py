@@ -1,0 +1,56 @@
+"""The transforms as Beam YAML takes them. Name this module in a pipeline's providers:
+
+providers:
+  - type: python
+    config: {}
+    transforms:
+      DeduplicateEvents: dedup_transforms.yaml.DeduplicateEvents
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import apache_beam as beam
+
+from dedup_transforms.beam import deduplicate
+from dedup_transforms.core.keys import CONTENT
+
+__all__ = ["DeduplicateEvents"]
+
+
+class DeduplicateEvents(beam.PTransform):
+    """Lets each idempotency key through once. Its outputs: unique, duplicates, late, conflicts and invalid.
+
+    Args:
+        content: Use the whole record as the key.
+        compare_content: Send a repeat that differs anywhere to conflicts.
+        error_handling: `output` names the output of invalid rows, and Beam then requires it to be read.
+        settings: The other arguments of `dedup_transforms.DeduplicateEvents`.
+    """
+
+    def __init__(
+        self,
+        content: bool = False,
+        compare_content: bool = False,
+        error_handling: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        if bool(content) == ("key" in settings):
+            raise ValueError("give either key or content: true")
+        if compare_content and "compare" in settings:
+            raise ValueError("give either compare or compare_content: true, not both")
+        if unknown := sorted(set(error_handling or {}) - {"output"}):
+            raise ValueError(f"error_handling takes only output here, not {', '.join(unknown)}")
+        settings |= {name: CONTENT for name, on in (("key", content), ("compare", compare_content)) if on}
+        self._transform = deduplicate.DeduplicateEvents(**settings)
+        self._errors = (error_handling or {}).get("output", "invalid")
+
+    def expand(self, source: beam.PCollection) -> Any:  # Beam warns of any type but its own
+        outputs = dict(source | "Deduplicate" >> self._transform)
+        invalid = outputs.pop("invalid")
+        if self._errors in outputs:
+            raise ValueError(
+                f"error_handling's output can't be {self._errors!r}, which is another output's name"
+            )
+        return {**outputs, self._errors: invalid}

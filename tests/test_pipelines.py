@@ -1,0 +1,66 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import apache_beam as beam
+import pytest
+from apache_beam.testing.util import assert_that, equal_to
+from apache_beam.yaml.yaml_provider import InlineProvider
+from apache_beam.yaml.yaml_transform import YamlTransform
+
+from dedup_transforms import yaml
+
+PIPELINES = Path(__file__).parents[1] / "pipelines"
+
+
+def test_windowed_sum():
+    lines = subprocess.check_output([sys.executable, PIPELINES / "windowed_sum.py"], text=True).splitlines()
+    assert sorted(line for line in lines if "minute" not in line) == ["duplicate: p1", "late: p1", "late: p5"]
+    last_sums = dict(line.split(": ") for line in lines if "minute" in line)
+    assert last_sums == {"minute 0": "850 cents so far", "minute 1": "900 cents so far"}
+
+
+def test_the_yaml_example_through_beam_s_own_main(tmp_path):
+    (tmp_path / "out").mkdir()
+    command = ["-m", "apache_beam.yaml.main", f"--yaml_pipeline_file={PIPELINES / 'payments.yaml'}"]
+    subprocess.run([sys.executable, *command, "--runner=FnApiRunner"], cwd=tmp_path, check=True)
+
+    def written(name):
+        return [
+            json.loads(line) for path in tmp_path.glob(f"out/{name}*") for line in path.read_text().split()
+        ]
+
+    assert sorted(row["payment_id"] for row in written("unique")) == ["p1", "p2"]
+    assert written("rejected") == [{"reason": "missing_key", "cents": 100}]
+
+
+def from_yaml(config):
+    providers = {"DeduplicateEvents": [InlineProvider({"DeduplicateEvents": yaml.DeduplicateEvents})]}
+    return YamlTransform(json.dumps({"type": "DeduplicateEvents", "config": config}), providers=providers)
+
+
+@pytest.mark.parametrize(
+    ("config", "output"),
+    [
+        ({"key": ["id"], "compare_content": True}, "conflicts"),
+        ({"content": True, "ignore": ["n"]}, "duplicates"),
+    ],
+)
+def test_content_in_yaml(config, output):
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        out = pipeline | beam.Create([beam.Row(id="a", n=1), beam.Row(id="a", n=2)]) | from_yaml(config)
+        assert_that(out[output] | beam.Map(lambda row: row.id), equal_to(["a"]))
+
+
+@pytest.mark.parametrize(
+    ("config", "advice"),
+    [
+        ({}, "either key or content"),
+        ({"key": "id", "error_handling": {"output": "late"}}, "another output's name"),
+        ({"key": "id", "error_handling": {"output": "bad", "threshold": 0.5}}, "not threshold"),
+    ],
+)
+def test_wrong_yaml_settings(config, advice):
+    with pytest.raises(ValueError, match=advice):
+        beam.Pipeline() | beam.Create([beam.Row(id="a")]) | yaml.DeduplicateEvents(**config)
