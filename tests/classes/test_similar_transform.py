@@ -159,6 +159,16 @@ def test_a_false_end_of_time_and_a_longer_lateness_emit_nothing_twice(seed):
     assert job.judge([(b"", 0, 41 * SECOND)]) == [("unique", None)]
 
 
+def test_the_floor_outlives_an_emptied_bag_and_a_cold_cache():
+    job, record = TextJob(Rules(5 * SECOND, 7 * SECOND), random.Random(0)), (b"", 0, 0)
+    assert job.judge([record]) == [("unique", None)]
+    job.advance(100 * SECOND)
+    assert job.shards[0].bag == []
+    job.lose_cache()
+    job.restore(Rules(1000 * SECOND, 7 * SECOND))
+    assert job.judge([record]) == [("late", None)]
+
+
 def test_stored_state_is_read():
     stored = json.loads(SAMPLE.read_text())
     job = TextJob(Rules(5 * SECOND, 60 * SECOND), random.Random(0))
