@@ -90,7 +90,7 @@ def run(args: argparse.Namespace, beam_args: Sequence[str]) -> int:
             progress = Progress(job)
             with _ending_on_signal(job) as signals:
                 try:
-                    tally = run_job(job, progress)
+                    tally = run_job(job, progress, lambda: bool(signals))
                 finally:
                     progress.clear()
     except BrokenPipeError:

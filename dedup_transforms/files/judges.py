@@ -12,8 +12,8 @@ from dedup_transforms.core.rules import Verdict
 from dedup_transforms.core.similar import Match, SimilarSet, TextReader
 from dedup_transforms.core.table import TIME, Rows
 from dedup_transforms.core.times import NEVER
-from dedup_transforms.files import originals
 from dedup_transforms.files.job import INLINE, Job
+from dedup_transforms.files.originals import Originals
 from dedup_transforms.files.packs import Pack
 
 
@@ -22,8 +22,6 @@ class Outcome(NamedTuple):
     verdicts: Verdicts
     watermarks: NDArray[np.int64]
     """The highest time before each record."""
-    original_times: NDArray[np.int64]
-    """For each duplicate or conflict, when there is a time field."""
     matches: Sequence[Match] = ()
     """With --similar, for each duplicate. A label is a file, a line and a time."""
 
@@ -50,6 +48,10 @@ class Judge:
     def judge(self, packs: Sequence[Pack]) -> list[Outcome]:
         raise NotImplementedError
 
+    def take_retry_delays(self) -> NDArray[np.int64]:
+        """How long after their originals the retries since the last call came. Call it before `held`."""
+        raise NotImplementedError
+
     def held(self) -> Held:
         raise NotImplementedError
 
@@ -70,9 +72,7 @@ class KeyJudge(Judge):
     def __init__(self, job: Job, held: Held) -> None:
         super().__init__(job, held)
         self._ledger = Ledger(job.rules, held.floor, rows_from_bytes(held.marks, job.rules))
-        self._originals = originals.Originals(
-            np.frombuffer(held.originals, "<i8").reshape(-1, originals.WIDTH)
-        )
+        self._originals = Originals(held.originals)
 
     def __len__(self) -> int:
         return len(self._ledger)
@@ -89,17 +89,18 @@ class KeyJudge(Judge):
         for at, judged in enumerate(self._decide(work)):
             verdicts = np.full(len(valid[at]), Verdict.INVALID, np.uint8)
             verdicts[valid[at]] = judged
-            emitted = (
-                self._originals.follow(work[at][0], judged) if self._job.timing else np.empty(0, np.int64)
-            )
-            outcomes.append(Outcome(packs[at], verdicts, watermarks[at], emitted))
-        self._originals.forget_below(self._ledger.floor - self._job.rules.span + 1)
+            if self._job.timing is not None:
+                self._originals.add(work[at][0], judged, watermarks[at][valid[at]])
+            outcomes.append(Outcome(packs[at], verdicts, watermarks[at]))
         self.evicted = self._ledger.evicted
         return outcomes
 
+    def take_retry_delays(self) -> NDArray[np.int64]:
+        return self._originals.take_delays(self._ledger.floor - self._job.rules.span + 1)
+
     def held(self) -> Held:
-        marks, emitted = rows_to_bytes(self._ledger.rows()), rows_to_bytes(self._originals.table.rows())
-        return Held(self._watermark, self._ledger.floor, marks, emitted)
+        marks = rows_to_bytes(self._ledger.rows())
+        return Held(self._watermark, self._ledger.floor, marks, self._originals.to_bytes())
 
     def _decide(self, work: list[tuple[Rows, NDArray[np.int64]]]) -> list[Verdicts]:
         job = self._job
@@ -118,6 +119,7 @@ class SimilarJudge(Judge):
     def __init__(self, job: Job, held: Held, names: Sequence[str]) -> None:
         super().__init__(job, held)
         self._names = names
+        self._delays: list[int] = []
         self._texts = SimilarSet(job.rules, job.threshold)
         if held.marks:
             self._texts.restore(held.marks)
@@ -127,6 +129,10 @@ class SimilarJudge(Judge):
 
     def judge(self, packs: Sequence[Pack]) -> list[Outcome]:
         return list(map(self._judge_pack, packs))
+
+    def take_retry_delays(self) -> NDArray[np.int64]:
+        delays, self._delays = self._delays, []
+        return np.array(delays if self._job.timing else [], np.int64)
 
     def held(self) -> Held:
         return Held(self._watermark, marks=self._texts.snapshot())
@@ -142,7 +148,8 @@ class SimilarJudge(Judge):
             verdicts[at], match = self._texts.judge(group, signature, time, int(horizons[at]), label)
             if match is not None:
                 matches.append(match)
-        return Outcome(pack, verdicts, watermarks, np.array([m.label[2] for m in matches], np.int64), matches)
+                self._delays.append(max(int(watermarks[at]), time) - match.label[2])
+        return Outcome(pack, verdicts, watermarks, matches)
 
 
 def make_judge(job: Job, held: Held, names: Sequence[str]) -> Judge:

@@ -20,7 +20,7 @@ Watcher = Callable[[Tally, float | None], None]
 """Is told what has been found, and the share of the input that has been read, if that is known."""
 
 
-def run_job(job: Job, watch: Watcher) -> Tally:
+def run_job(job: Job, watch: Watcher, was_stopped: Callable[[], bool]) -> Tally:
     with ExitStack() as stack:
         state = StateFile(job) if job.state else None
         if state:
@@ -41,6 +41,8 @@ def run_job(job: Job, watch: Watcher) -> Tally:
             judge = make_judge(job, held, progress.names)
             del held
             _judge_all(job, inputs, judge, outputs, progress, state, watch)
+            if was_stopped():
+                tally.notes.append("the run was stopped before standard input ended")
             outputs.end()
             progress.absent = inputs.absent
             if state:
@@ -70,12 +72,15 @@ def _judge_all(
             tally.add(outcome, job, progress.names)
         del outcome
         tally.evicted += judge.evicted
+        if ends_segment:
+            tally.retries.add(judge.take_retry_delays())
         # Nothing is committed under a field name that may yet prove to be a typing error.
         if state and ends_segment and not inputs.lacks_required_field():
             progress.extents, progress.absent = outputs.sync(), inputs.absent
             state.commit(progress, judge.held())
         watch(tally, inputs.share_read())
 
+    tally.retries.add(judge.take_retry_delays())
     tally.notes += inputs.notes
     if tally.records and inputs.lacks_required_field():
         raise FileError(inputs.explain_absent())

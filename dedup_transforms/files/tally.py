@@ -6,7 +6,7 @@ from typing import Any, Final
 import msgspec
 import numpy as np
 
-from dedup_transforms.core.rules import CONFLICTS, DUPLICATES, LATE, Verdict
+from dedup_transforms.core.rules import LATE, Verdict
 from dedup_transforms.core.times import NEVER, show_duration, show_time
 from dedup_transforms.files.delays import Delays
 from dedup_transforms.files.job import Job
@@ -87,8 +87,6 @@ class Tally(msgspec.Struct):
         arrivals = np.maximum(outcome.watermarks, times)
         valid = verdicts != Verdict.INVALID
         self.disorder.add((arrivals - times)[valid])
-        repeats = (verdicts == DUPLICATES) | (verdicts == CONFLICTS)
-        self.retries.add(arrivals[repeats] - outcome.original_times)
         extremes = (int(times[valid].min()), int(times.max()), *(self.time_range or ()))
         self.time_range = min(extremes), max(extremes)
 

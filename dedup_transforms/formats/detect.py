@@ -45,6 +45,8 @@ def open_reader(name: str, raw: io.BufferedReader, options: ReadOptions, chunk_b
     text = Text(name, raw, options.encoding, chunk_bytes)
     if chosen is None and not text.start.strip() and extension != ".json":
         return Reader(None, iter(()))
+    if chosen == "jsonl" and not options.format and _ARRAY_OF_RECORDS.match(text.start):
+        chosen = "json"
     chosen = chosen or _guess(text.start, extension, options)
     if (options.delimiter or not options.header) and _TEXT_READERS[chosen] is not read_table:
         raise FileError(f"--delimiter and --no-header are for tables, and {name} is read as {chosen}")

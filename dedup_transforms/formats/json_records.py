@@ -30,7 +30,9 @@ _DEPTH_STEPS: Final = np.array([(byte in b"[{") - (byte in b"]}") for byte in ra
 
 
 def read_lines(text: Text, options: ReadOptions) -> Reader:
-    return Reader(Layout(".jsonl", "JSON Lines"), line_blocks(text.lines(), _Parser(options).parse))
+    # A return may be white space inside a record, so it ends lines only in a file that has no line feeds.
+    lines = text.lines(bare_returns=b"}\r{" in text.start and b"\n" not in text.start)
+    return Reader(Layout(".jsonl", "JSON Lines"), line_blocks(lines, _Parser(options).parse))
 
 
 def read_array(text: Text, options: ReadOptions) -> Reader:
@@ -56,7 +58,8 @@ class _Parser:
 
     def parse(self, raws: list[bytes]) -> Fields:
         # msgspec doesn't check the text that it skips, and its own limit on nesting moves with the stack.
-        suspects = raws if max(map(len, raws)) > MAX_DEPTH else ()
+        # A shorter record has no room to close that many brackets.
+        suspects = raws if max(map(len, raws)) > 2 * MAX_DEPTH else ()
         try:
             if not all(map(bytes.isascii, raws)):
                 b"\n".join(raws).decode()

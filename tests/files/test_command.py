@@ -231,7 +231,9 @@ def test_a_live_lifetime_goes_by_the_clock_and_ctrl_c_gives_the_summary():
         live.exchange(b"again\n", b"again\n")
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130
-        assert process.stderr.read().startswith(b"2 records: 2 unique")
+        said = process.stderr.read()
+    assert said.startswith(b"2 records: 2 unique")
+    assert b"stopped before standard input ended" in said
 
 
 def test_standard_input_into_a_folder():

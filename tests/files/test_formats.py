@@ -208,6 +208,11 @@ def test_a_json_array_comes_out_as_one(dedup, sizes, chunk_bytes):
     assert [(row["line"], row["raw"]) for row in result.invalid] == [(4, '{"id": oops}')]
 
 
+@pytest.mark.parametrize("data", ['{"id": 1}\r{"id": 1}\r', '[\n {"id": 1},\n {"id": 1}\n]'])
+def test_json_lines_that_are_not_quite(dedup, data):
+    assert dedup(f"{write('a.jsonl', data)} --key id").counts == (1, 1, 0, 0)
+
+
 def test_a_broken_json_array_is_an_error(dedup, refusal):
     assert "cut off" in refusal(write("a.json", '[{"id": 1}, {"id": 2}') + " --key id")
     assert "--format jsonl" in refusal(write("b.json", "[1]\n[1]\n") + " --content")
