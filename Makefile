@@ -32,4 +32,12 @@ $(ENV): setup.py requirements.txt
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.[dev]' 'apache-beam==$(BEAM)'
 	touch $@
 
--include flink.mk
+bench: $(ENV)
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.[bench]'
+	$(PYTHON) -m benchmarks.transform
+	$(PYTHON) -m benchmarks.scale
+	$(PYTHON) -m benchmarks.files
+	$(PYTHON) -m benchmarks.classes
+	$(PYTHON) -m benchmarks.flink
+
+include flink.mk

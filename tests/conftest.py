@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -26,3 +27,8 @@ def prism():
     if not path or not Path(path).is_file():
         missing("PRISM does not name a Prism binary; `make prism` builds one with Go")
     return path
+
+
+def pytest_configure():
+    # Beam logs as it stops Prism at exit, when pytest has already closed the stream.
+    logging.getLogger("apache_beam.utils.subprocess_server").setLevel(logging.ERROR)

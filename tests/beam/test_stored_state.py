@@ -1,0 +1,70 @@
+"""State that a release wrote must open in every later one. Never regenerate a sample: add one."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from dedup_transforms import DeduplicateEvents
+from dedup_transforms.core.ladder import Ladder
+from dedup_transforms.core.rules import Rules
+from dedup_transforms.core.times import SECOND
+from tests.beam.simulator import Job
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+RULES = Rules(10 * SECOND, compares=True)
+
+
+def restored_job(layout, sample, **changes):
+    settings = DeduplicateEvents(
+        **{"key": "id", "compare": "amount", "layout": layout, **changes}
+    )._stored_settings
+    job = Job(layout, RULES, Ladder(SECOND, None), 2, random.Random(0), greet=False)
+    job.restore(RULES, settings=settings)
+    slots = [(job.shards[int(n)], s) for n, s in sample["shards"].items()]
+    slots += [(job.keys[bytes.fromhex(key)], s) for key, s in sample["keys"].items()]
+    for slot, stored in slots:
+        slot.header += [text.encode() for text in stored["header"]]
+        slot.bag += map(bytes.fromhex, stored["bag"])
+        slot.timers.update(stored["timers"])
+    return job
+
+
+def load(layout):
+    return json.loads((SAMPLES / f"{layout}-state-v1.json").read_text())
+
+
+def test_version_1_opens_whole(layout):
+    """The sample saw "old" at 80 s, "a" at 95 s and again at 99 s, and "b" at 100 s; the watermark was 100 s."""
+    job = restored_job(layout, load(layout))
+    records = [("old", 80, 1), ("a", 95, 1), ("b", 100, 1), ("b", 100, 2), ("new", 90, 1)]
+    job.send([(n, key, time * SECOND, digest) for n, (key, time, digest) in enumerate(records)])
+    job.advance(108 * SECOND)
+    job.send([(5, "a", 99 * SECOND, 1)])
+    assert job.verdicts() == ["late", "duplicates", "duplicates", "conflicts", "unique", "duplicates"]
+    job.advance(200 * SECOND)
+    assert not job.keys
+    assert not any(slot.bag for slot in job.shards.values())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"key": ["id", "shop"]}, r"key was \['id'\] and is now \['id', 'shop'\]"),
+        ({"key": len}, "is now a function"),
+        ({"key_version": 2}, "key_version was None and is now 2"),
+        ({"compare": None}, "compare was"),
+        ({"lifetime": "1m"}, "lifetime was None and is now 1m"),
+    ],
+)
+def test_settings_that_would_misread_it_are_refused_by_name(layout, changes, message):
+    job = restored_job(layout, load(layout), **changes)
+    with pytest.raises(ValueError, match=message):
+        job.send([(0, "a", 95 * SECOND, 1)])
+    assert job.verdicts() == []
+
+
+def test_the_other_layout_is_refused():
+    with pytest.raises(ValueError, match="layout was sharded and is now per_key"):
+        restored_job("per_key", load("sharded")).advance(200 * SECOND)
