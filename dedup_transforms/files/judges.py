@@ -108,9 +108,8 @@ class KeyJudge(Judge):
             return [self._ledger.judge(rows, horizons).verdicts for rows, horizons in work]
         from dedup_transforms.beam.ordered import judge_in_order  # Beam is slow to import
 
-        scratch = job.output or tempfile.gettempdir()
         self._ledger, verdicts = judge_in_order(
-            self._ledger, work, job.shards, job.runner, job.beam_args, scratch
+            self._ledger, work, job.shards, job.runner, job.beam_args, tempfile.gettempdir()
         )
         return verdicts
 

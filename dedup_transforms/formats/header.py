@@ -58,6 +58,7 @@ def find_header(name: str, lines: Sequence[str], options: ReadOptions) -> Header
             for candidate in rows
             # A row of one cell is a title, or a whole line, if the table has several columns.
             if wanted <= set(map(plain, candidate.cells)) and len(candidate.cells) >= min(2, len(row.cells))
+            if _could_be_header(candidate, rows)
         ]
         row, delimiter = min(
             found, key=lambda pair: (pair[0].start, pair[1] != delimiter), default=(row, delimiter)
@@ -100,6 +101,16 @@ def _regularity(rows: Sequence[Row]) -> tuple[int, int]:
     return (count, width) if 2 * sum(len(row.cells) > 1 for row in rows) > len(rows) else _ONE_COLUMN
 
 
+def _could_be_header(candidate: Row, rows: Sequence[Row]) -> bool:
+    """A cell of data may happen to equal a flag's value. The rows above it must not be lost as titles."""
+    above = [row for row in rows if row.start < candidate.start]
+    width = len(candidate.cells)
+    least = max(width - 1, min(width, 2))
+    full = [row for row in above if len(row.cells) >= width and sum(map(bool, row.cells)) >= least]
+    is_set_apart = bool(above) and above[-1].end < candidate.start
+    return not full or (is_set_apart and not any(cell.strip().isdigit() for cell in candidate.cells))
+
+
 def _first_full_row(rows: Sequence[Row]) -> Row:
     """Skips titles, which fill fewer cells than the table below them."""
     filled = [[at for at, cell in enumerate(row.cells, 1) if cell.strip()] for row in rows]
@@ -120,6 +131,7 @@ def _name_columns(name: str, cells: Sequence[str], fields: Sequence[str]) -> lis
             raise FileError(
                 f"{name} has no column {brief(field)}; its columns are {show_names(cells)}"
                 + ("" if len(cells) > 1 else ". If that is wrong, see --format, --delimiter and --pattern")
+                + (". To go by number, give --no-header" if field.isdigit() else "")
             )
         if len(places) > 1:
             raise FileError(f"{name} has {len(places)} columns named {brief(field)}: rename all but one")

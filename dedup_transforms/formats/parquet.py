@@ -37,7 +37,7 @@ def read_parquet(name: str, raw: io.BufferedReader, options: ReadOptions, chunk_
             raise FileError(
                 f"{name} has no column {brief(field)}; its columns are {show_names(schema.names)}"
             )
-    shape = f"Parquet with the columns {[f'{column.name}: {column.type}' for column in schema]}"
+    shape = f"Parquet with the columns {[str(column).removeprefix('pyarrow.Field') for column in schema]}"
     return Reader(_ParquetLayout(".parquet", shape, schema=schema), _blocks(name, file, chunk_bytes))
 
 
@@ -81,7 +81,10 @@ class _Columns(Fields):
 
 
 def _to_python(batch: Any) -> list[dict[str, Any]]:
-    return [dict(zip(batch.schema.names, map(_value, row), strict=True)) for row in zip(*batch, strict=True)]
+    return [
+        dict(zip(batch.schema.names, map(_value, row), strict=True))
+        for row in zip(*batch.columns, strict=True)
+    ]
 
 
 def _value(scalar: Any) -> Any:
@@ -99,8 +102,10 @@ class _ParquetLayout(Layout):
     is_text: ClassVar[bool] = False
 
     def join(self, parts: Sequence[Records]) -> Records:
-        tables = [pa.Table.from_batches([part]) for part in parts]
-        return pa.concat_tables(tables, promote_options="default").combine_chunks().to_batches()[0]
+        try:
+            return pa.Table.from_batches(parts).combine_chunks().to_batches()[0]
+        except pa.ArrowException as error:  # such as more categories than a dictionary's index can number
+            raise FileError(f"the inputs' rows can't be merged under one schema: {error}") from error
 
     def render(self, records: Records) -> bytes:
         sink = io.BytesIO()
@@ -117,7 +122,7 @@ class _ParquetLayout(Layout):
         group = []
         with pq.ParquetWriter(target, self.schema) as writer:
             while rendered.tell() < end:
-                group.append(pa.ipc.open_stream(rendered).read_all().cast(self.schema))
+                group.append(pa.ipc.open_stream(rendered).read_all())
                 if rendered.tell() >= min(start + _ROW_GROUP_BYTES, end):
                     writer.write_table(pa.concat_tables(group))
                     group, start = [], rendered.tell()

@@ -71,6 +71,13 @@ def test_a_title_is_reported_and_a_mark_is_kept(dedup):
     assert "the header is on line 2" in result.said
 
 
+def test_a_row_of_data_is_not_taken_for_the_header(dedup, refusal):
+    write("a.csv", "id,v\n7,new\n1,old\n")
+    assert "--no-header" in refusal("a.csv --key 1")
+    assert "no column 'new'" in refusal("a.csv --key new")
+    assert dedup(write("b.csv", "Exported by,ops\n\nid,v\n1,2\n") + " --key id").counts == (1, 0, 0, 0)
+
+
 def test_no_header_one_column_and_a_given_delimiter(dedup, refusal):
     write("a.csv", TABLE.partition("\n")[2])
     result = dedup("a.csv --no-header --key 1 --time 2 --allowed-lateness 5")
