@@ -1,45 +1,49 @@
-"""The worker's copies of its shards' ledgers. A runner fetches a whole bag to read it, so reads are rare."""
+"""The worker's copies of its shards' bags. A runner fetches a whole bag to read it, so reads are rare."""
 
 import os
 import threading
 from collections import OrderedDict
-from typing import Final
+from typing import Final, Protocol
 from uuid import uuid4
 
 from dedup_transforms.beam.reporting import warn
-from dedup_transforms.core.ledger import Ledger
 
 SIZE_VARIABLE: Final = "DEDUP_TRANSFORMS_CACHE_MB"
 _DEFAULT_MEGABYTES: Final = "1024"
-_EMPTY_LEDGER_BYTES: Final = 4096
+_EMPTY_COPY_BYTES: Final = 4096
 
 
-class LedgerCache:
-    """Holds ledgers under the tokens that their shards keep in state.
+class Copy(Protocol):
+    @property
+    def nbytes(self) -> int: ...
 
-    A token is a name for the shard and a random part that is new at every change. A ledger is taken out
+
+class CopyCache:
+    """Holds copies under the tokens that their shards keep in state.
+
+    A token is a name for the shard and a random part that is new at every change. A copy is taken out
     while it is changed, so a bundle that fails, or a restored checkpoint, finds no copy under its token and
     reloads.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._entries: OrderedDict[str, tuple[str, Ledger, int]] = OrderedDict()
+        self._entries: OrderedDict[str, tuple[str, Copy, int]] = OrderedDict()
         self._bytes = 0
 
-    def take(self, token: str) -> Ledger | None:
+    def take(self, token: str) -> Copy | None:
         with self._lock:
             return self._remove(token)
 
-    def put(self, old_token: str, ledger: Ledger) -> str:
+    def put(self, old_token: str, copy: Copy) -> str:
         """Returns the new token."""
         name = _shard_name(old_token) or uuid4().hex
         token = f"{name}/{uuid4().hex}"
-        size = ledger.nbytes + _EMPTY_LEDGER_BYTES
+        size = copy.nbytes + _EMPTY_COPY_BYTES
         limit = capacity()
         with self._lock:
             self._remove(token)
-            self._entries[name] = (token, ledger, size)
+            self._entries[name] = (token, copy, size)
             self._bytes += size
             while self._bytes > limit:
                 self._bytes -= self._entries.popitem(last=False)[1][2]
@@ -52,10 +56,10 @@ class LedgerCache:
                 )
         return token
 
-    def _remove(self, token: str) -> Ledger | None:
-        held_token, ledger, size = self._entries.pop(_shard_name(token), ("", None, 0))
+    def _remove(self, token: str) -> Copy | None:
+        held_token, copy, size = self._entries.pop(_shard_name(token), ("", None, 0))
         self._bytes -= size
-        return ledger if held_token == token else None
+        return copy if held_token == token else None
 
 
 def capacity() -> int:
@@ -69,4 +73,4 @@ def _shard_name(token: str) -> str:
     return token.partition("/")[0]
 
 
-LEDGERS: Final = LedgerCache()
+COPIES: Final = CopyCache()

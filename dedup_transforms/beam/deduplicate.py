@@ -8,30 +8,26 @@ from typing import Any, ClassVar, Final, Literal
 import apache_beam as beam
 
 from dedup_transforms.beam.cache import capacity
+from dedup_transforms.beam.inputs import ladder_for
 from dedup_transforms.beam.packing import PackElements, Packer, Readers, run_packer
 from dedup_transforms.beam.per_key import Gate, run_per_key
 from dedup_transforms.beam.shard import run_shards
 from dedup_transforms.beam.sharded import JudgeShard
-from dedup_transforms.beam.unpacking import Outputs, Unpack, run_unpackers, warn_of_strict_windows
+from dedup_transforms.beam.unpacking import OUTPUTS, Outputs, Unpack, run_unpackers
 from dedup_transforms.core.errors import brief
 from dedup_transforms.core.fields import Field
 from dedup_transforms.core.keys import KEY_ENCODING_VERSION
 from dedup_transforms.core.ladder import Ladder
 from dedup_transforms.core.reading import EventTimeReader, Function, KeyReader, Selector
 from dedup_transforms.core.rules import (
-    CONFLICTS,
     DEFAULT_SHARDS,
-    DUPLICATES,
-    LATE,
     MAX_SHARDS,
-    UNIQUE,
     Expiry,
     Rules,
     check_count,
 )
 from dedup_transforms.core.times import DurationLike, TimeReader, show_duration
 
-_OUTPUTS: Final = {verdict.output: verdict for verdict in (UNIQUE, DUPLICATES, LATE, CONFLICTS)}
 # Each shard gets an equal part of the cap, and small parts would fill unevenly.
 _SMALLEST_SHARD_CAP: Final = 10_000
 
@@ -95,7 +91,7 @@ class DeduplicateEvents(beam.PTransform):
         self._rules = Rules.from_settings(allowed_lateness, lifetime, expiry, max_keys, compare is not None)
         self._ladder = Ladder.from_settings(resolution, clock.max_future)
         self._shards = _choose_shards(shards, max_keys)
-        self._has_lateness = allowed_lateness is not None
+        self._lateness = None if allowed_lateness is None else self._rules.lateness
         if layout not in ("sharded", "per_key"):
             raise ValueError(f'layout must be "sharded" or "per_key", not {brief(layout)}')
         if layout == "per_key" and max_keys is not None:
@@ -112,15 +108,8 @@ class DeduplicateEvents(beam.PTransform):
         }
 
     def expand(self, source: beam.PCollection) -> Any:  # Beam warns of any type but its own
-        rules, ladder = self._rules, None if source.is_bounded else self._ladder
-        if ladder is not None:
-            if not self._has_lateness:
-                raise ValueError(
-                    'the input is unbounded: give allowed_lateness, such as "10m", to say how long after its'
-                    " event time a record or a retry may arrive"
-                )
-            warn_of_strict_windows(source, rules.lateness + ladder.resolution)
-        elif rules.max_keys is not None and self._readers.clock.event_time is None:
+        rules, ladder = self._rules, ladder_for(source, self._ladder, self._lateness)
+        if ladder is None and rules.max_keys is not None and self._readers.clock.event_time is None:
             raise ValueError("max_keys forgets the oldest keys, so it needs times: give event_time")
 
         per_key = self._stored_settings["layout"] == "per_key"
@@ -131,7 +120,7 @@ class DeduplicateEvents(beam.PTransform):
             if rules.max_keys is not None:
                 rules = dataclasses.replace(rules, max_keys=rules.max_keys // self._shards)
             judged, _ = run_shards(packs, JudgeShard(rules, ladder, self._shards, self._stored_settings))
-        return Outputs(run_unpackers(judged, source, _OUTPUTS, self._unpack), invalid=invalid)
+        return Outputs(run_unpackers(judged, source, OUTPUTS, self._unpack), invalid=invalid)
 
     def display_data(self) -> dict[str, Any]:
         return {

@@ -1,19 +1,19 @@
 """The sharded layout: each shard keeps a ledger of fingerprints, as a log of changes in its bag."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Final
 
 import apache_beam as beam
 import numpy as np
 
-from dedup_transforms.beam.cache import LEDGERS
+from dedup_transforms.beam.cache import COPIES
 from dedup_transforms.beam.messages import Pack
+from dedup_transforms.beam.remembering import RememberingShard
 from dedup_transforms.beam.reporting import count, gauge, report_late, warn
-from dedup_transforms.beam.shard import SIDE, Shard, ShardFn
-from dedup_transforms.core.ladder import Ladder
+from dedup_transforms.beam.shard import SIDE, Shard
 from dedup_transforms.core.ledger import Ledger, row_width, rows_from_bytes, rows_to_bytes
-from dedup_transforms.core.rules import LATE, Rules
+from dedup_transforms.core.rules import LATE
 from dedup_transforms.core.table import TIME, Rows
 from dedup_transforms.core.times import show_time
 
@@ -22,19 +22,16 @@ _CHUNK_OVERHEAD_BYTES: Final = 8
 _MOST_BAG_GROWTH: Final = 2.5
 
 
-class JudgeShard(ShardFn):
-    def __init__(self, rules: Rules, ladder: Ladder | None, shards: int, settings: Mapping[str, str]) -> None:
-        """`rules.max_keys` is the cap of each shard."""
-        super().__init__(ladder, shards, settings)
-        self._rules = rules
+class JudgeShard(RememberingShard):
+    """`rules.max_keys` is the cap of each shard."""
 
     def judge(self, pack: Pack, shard: Shard) -> Iterator[Any]:
-        rows = rows_from_bytes(pack.rows, self._rules)
+        rows = rows_from_bytes(pack.rows, self.rules)
         if pack.earlier_floor is not None:
             shard.header.floor = pack.earlier_floor
             _append(shard, rows)
             return
-        horizon = self._horizon(shard)
+        horizon = self.horizon(shard)
         with self._ledger(shard) as ledger:
             verdicts, changes = ledger.judge(
                 rows, np.frombuffer(pack.horizons, "<i8") if pack.horizons else horizon
@@ -48,35 +45,25 @@ class JudgeShard(ShardFn):
                 SIDE, (shard.number, ledger.floor, ledger.evicted, rows_to_bytes(ledger.rows()))
             )
 
-    def after_tick(self, shard: Shard) -> bool:
-        return shard.header.next_deadline is not None and shard.header.next_deadline <= self._horizon(shard)
-
-    def sweep(self, shard: Shard) -> None:
-        if self.after_tick(shard):
-            with self._ledger(shard) as ledger:
-                ledger.forget(self._horizon(shard))
-
-    def after_end(self, shard: Shard) -> None:
-        LEDGERS.take(shard.header.token)
-
-    def _horizon(self, shard: Shard) -> int:
-        return self._rules.horizon(shard.header.progress.learned)
+    def forget(self, shard: Shard) -> None:
+        with self._ledger(shard) as ledger:
+            ledger.forget(self.horizon(shard))
 
     @contextmanager
     def _ledger(self, shard: Shard) -> Iterator[Ledger]:
         """Lends the shard's ledger, and records in state what became of it."""
         header = shard.header
-        ledger = LEDGERS.take(header.token)
+        ledger = COPIES.take(header.token)
         # A worker can outlive its job, and meet the same state again under another cap.
-        if ledger is None or ledger.rules != self._rules:
+        if not isinstance(ledger, Ledger) or ledger.rules != self.rules:
             log = b"".join(shard.bag.read()) if header.bag_bytes else b""
-            ledger = Ledger.from_changes(self._rules, header.floor, rows_from_bytes(log, self._rules))
+            ledger = Ledger.from_changes(self.rules, header.floor, rows_from_bytes(log, self.rules))
             count("state_reloads", bool(log))
         held, forgotten, evicted = len(ledger), ledger.forgotten, ledger.evicted
 
         yield ledger
 
-        if header.bag_bytes > _MOST_BAG_GROWTH * len(ledger) * 8 * row_width(self._rules):
+        if header.bag_bytes > _MOST_BAG_GROWTH * len(ledger) * 8 * row_width(self.rules):
             shard.bag.clear()
             header.bag_bytes = 0
             _append(shard, ledger.rows())
@@ -92,7 +79,7 @@ class JudgeShard(ShardFn):
                 " %s go to the late output. Raise max_keys, or lower allowed_lateness.",
                 show_time(ledger.floor),
             )
-        header.token = LEDGERS.put(header.token, ledger)
+        header.token = COPIES.put(header.token, ledger)
 
 
 def _append(shard: Shard, rows: Rows) -> None:

@@ -13,12 +13,14 @@ import numpy as np
 from apache_beam.typehints import row_type
 from numpy.typing import NDArray
 
-from dedup_transforms.beam.cache import LEDGERS, capacity
+from dedup_transforms.beam.cache import COPIES, capacity
+from dedup_transforms.beam.inputs import ladder_for
 from dedup_transforms.beam.messages import Item, Pack, encode
 from dedup_transforms.beam.packing import PackElements, Readers, run_packer
+from dedup_transforms.beam.remembering import RememberingShard
 from dedup_transforms.beam.reporting import count, gauge, report_late
-from dedup_transforms.beam.shard import SIDE, Shard, ShardFn, run_shards
-from dedup_transforms.beam.unpacking import Outputs, Unpack, run_unpackers, warn_of_strict_windows
+from dedup_transforms.beam.shard import SIDE, Shard, run_shards
+from dedup_transforms.beam.unpacking import OUTPUTS, Outputs, Unpack, run_unpackers
 from dedup_transforms.core.columns import Reading
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.fields import Field
@@ -27,7 +29,6 @@ from dedup_transforms.core.ladder import Ladder
 from dedup_transforms.core.ledger import make_rows, rows_from_bytes
 from dedup_transforms.core.reading import EventTimeReader, Function, Selector
 from dedup_transforms.core.rules import (
-    CONFLICTS,
     DEFAULT_SHARDS,
     DUPLICATES,
     LATE,
@@ -43,7 +44,6 @@ from dedup_transforms.core.table import TIME
 from dedup_transforms.core.times import DurationLike, TimeReader, show_duration
 from dedup_transforms.core.values import load_value
 
-_OUTPUTS: Final = {verdict.output: verdict for verdict in (UNIQUE, DUPLICATES, LATE, CONFLICTS)}
 _ENTRY_BYTES: Final = 1500
 _LOG_SLACK_BYTES: Final = 16_384
 _OFFSET_BYTES: Final = 8
@@ -94,7 +94,7 @@ class DeduplicateSimilar(beam.PTransform):
         self._readers = Readers(None, clock, parse)
         self._rules = Rules.from_settings(allowed_lateness, lifetime, expiry)
         self._ladder = Ladder.from_settings(resolution, clock.max_future)
-        self._has_lateness = allowed_lateness is not None
+        self._lateness = None if allowed_lateness is None else self._rules.lateness
         self._threshold = threshold
         self._shards = shards if shards is not None else 1 if within is None else DEFAULT_SHARDS
         check_count(self._shards, "shards", MAX_SHARDS)
@@ -107,11 +107,7 @@ class DeduplicateSimilar(beam.PTransform):
         }
 
     def expand(self, source: beam.PCollection) -> Any:  # Beam warns of any type but its own
-        ladder = None if source.is_bounded else self._ladder
-        if ladder is not None:
-            if not self._has_lateness:
-                raise ValueError('the input is unbounded: give allowed_lateness, such as "10m"')
-            warn_of_strict_windows(source, self._rules.lateness + ladder.resolution)
+        ladder = ladder_for(source, self._ladder, self._lateness)
         packs, invalid = run_packer(source, _PackTexts(source, self._readers, self._shards, self._texts))
         judged, matched = run_shards(
             packs, _JudgeTexts(self._rules, self._threshold, ladder, self._shards, self._stored_settings)
@@ -120,7 +116,7 @@ class DeduplicateSimilar(beam.PTransform):
         matches.element_type = row_type.RowTypeConstraint.from_fields(
             [("element", Any), ("label", Any), ("distance", int)]
         )
-        return Outputs(run_unpackers(judged, source, _OUTPUTS), invalid=invalid, matches=matches)
+        return Outputs(run_unpackers(judged, source, OUTPUTS), invalid=invalid, matches=matches)
 
     def display_data(self) -> dict[str, Any]:
         return {
@@ -170,17 +166,16 @@ class _Copy:
         return self.texts.judge(group, int.from_bytes(signature, "big"), time, label=label)
 
 
-class _JudgeTexts(ShardFn):
+class _JudgeTexts(RememberingShard):
     def __init__(
         self, rules: Rules, threshold: int, ladder: Ladder | None, shards: int, settings: Mapping[str, str]
     ) -> None:
-        super().__init__(ladder, shards, settings)
-        self._rules = rules
+        super().__init__(rules, ladder, shards, settings)
         self._threshold = threshold
 
     def judge(self, pack: Pack, shard: Shard) -> Iterator[Any]:
-        times = rows_from_bytes(pack.rows, self._rules)[:, TIME]
-        horizon = self._horizon(shard)
+        times = rows_from_bytes(pack.rows, self.rules)[:, TIME]
+        horizon = self.horizon(shard)
         verdicts, log, matches = bytearray(), [], []
         with self._open_copy(shard) as copy:
             for time, key, item in zip(times.tolist(), pack.keys, pack.items, strict=True):
@@ -188,7 +183,7 @@ class _JudgeTexts(ShardFn):
                 verdicts.append(verdict)
                 if match:
                     matches.append((item, *match))
-                if verdict is UNIQUE or (match and (self._rules.sliding or not self._rules.lifetime)):
+                if verdict is UNIQUE or (match and (self.rules.sliding or not self.rules.lifetime)):
                     log.append((time, key))
             if log:
                 _append(shard, encode((copy.texts.floor, log)))
@@ -197,29 +192,18 @@ class _JudgeTexts(ShardFn):
         if matches:
             yield beam.pvalue.TaggedOutput(SIDE, matches)
 
-    def after_tick(self, shard: Shard) -> bool:
-        deadline = shard.header.next_deadline
-        return deadline is not None and deadline <= self._horizon(shard)
-
-    def sweep(self, shard: Shard) -> None:
-        if self.after_tick(shard):
-            with self._open_copy(shard):
-                pass
-
-    def after_end(self, shard: Shard) -> None:
-        LEDGERS.take(shard.header.token)
-
-    def _horizon(self, shard: Shard) -> int:
-        return self._rules.horizon(shard.header.progress.learned)
+    def forget(self, shard: Shard) -> None:
+        with self._open_copy(shard):
+            pass
 
     @contextmanager
     def _open_copy(self, shard: Shard) -> Iterator[_Copy]:
         """Lends the shard's texts, less those that have expired, and records in state what became of them."""
         header = shard.header
-        cache: Any = LEDGERS  # it asks only for nbytes
-        copy = cache.take(header.token) or self._load(shard)
+        cached = COPIES.take(header.token)
+        copy = cached if isinstance(cached, _Copy) else self._load(shard)
         texts, held = copy.texts, len(copy.texts)
-        count("keys_forgotten", texts.forget(self._horizon(shard)))
+        count("keys_forgotten", texts.forget(self.horizon(shard)))
 
         yield copy
 
@@ -234,10 +218,10 @@ class _JudgeTexts(ShardFn):
         count("keys_held", len(texts) - held)
         gauge(f"keys_held_in_shard_{shard.number}", len(texts))
         copy.nbytes = _ENTRY_BYTES * len(texts) + header.bag_bytes
-        header.token = cache.put(header.token, copy)
+        header.token = COPIES.put(header.token, copy)
 
     def _load(self, shard: Shard) -> _Copy:
-        copy = _Copy(SimilarSet(self._rules, self._threshold))
+        copy = _Copy(SimilarSet(self.rules, self._threshold))
         parts = shard.bag.read() if shard.header.bag_bytes else ()
         for part in sorted(parts):  # a bag promises no order
             if part[_OFFSET_BYTES]:

@@ -9,11 +9,12 @@ import apache_beam as beam
 import numpy as np
 from numpy.typing import NDArray
 
+from dedup_transforms.beam.inputs import ladder_for
 from dedup_transforms.beam.messages import Judged, Pack
 from dedup_transforms.beam.packing import PackElements, Readers, run_packer
 from dedup_transforms.beam.reporting import report_late
 from dedup_transforms.beam.shard import Shard, ShardFn, run_shards
-from dedup_transforms.beam.unpacking import Outputs, run_unpackers, warn_of_strict_windows
+from dedup_transforms.beam.unpacking import Outputs, run_unpackers
 from dedup_transforms.core.columns import Reading
 from dedup_transforms.core.fields import Field
 from dedup_transforms.core.ladder import Ladder
@@ -53,9 +54,7 @@ class SplitLate(beam.PTransform):
         self._shards = shards
 
     def expand(self, source: beam.PCollection) -> Any:  # Beam warns of any type but its own
-        ladder = None if source.is_bounded else self._ladder
-        if ladder is not None:
-            warn_of_strict_windows(source, self._rules.lateness + ladder.resolution)
+        ladder = ladder_for(source, self._ladder, self._rules.lateness)
         packs, invalid = run_packer(source, _PackForAnyShard(source, self._readers, self._shards))
         judged, _ = run_shards(packs, _JudgeLateness(self._rules, ladder, self._shards))
         return Outputs(run_unpackers(judged, source, {"on_time": UNIQUE, "late": LATE}), invalid=invalid)

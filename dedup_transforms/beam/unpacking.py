@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import compress
-from typing import Any
+from typing import Any, Final
 
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
@@ -11,9 +11,10 @@ from apache_beam.utils import windowed_value
 from dedup_transforms.beam.internals import with_windowing
 from dedup_transforms.beam.messages import Judged
 from dedup_transforms.beam.packing import GLOBAL, element_coder
-from dedup_transforms.beam.reporting import LOGGER, count
-from dedup_transforms.core.rules import LATE, Verdict
-from dedup_transforms.core.times import show_duration
+from dedup_transforms.beam.reporting import count
+from dedup_transforms.core.rules import CONFLICTS, DUPLICATES, LATE, UNIQUE, Verdict
+
+OUTPUTS: Final = {verdict.output: verdict for verdict in (UNIQUE, DUPLICATES, LATE, CONFLICTS)}
 
 
 class Outputs(dict[str, beam.PCollection]):
@@ -68,18 +69,3 @@ def run_unpackers(
         output.element_type = source.element_type
         outputs[name] = with_windowing(output, windowing)
     return outputs
-
-
-def warn_of_strict_windows(source: beam.PCollection, needed_lateness: int) -> None:
-    windowing = source.windowing
-    if (
-        not isinstance(windowing.windowfn, GlobalWindows)
-        and windowing.allowed_lateness.micros < needed_lateness
-    ):
-        LOGGER.warning(
-            "The input's windows allow %s of lateness, but a record that is let through can be %s behind the"
-            " watermark, and a later grouping would drop it silently. Give WindowInto at least that"
-            " allowed_lateness.",
-            show_duration(windowing.allowed_lateness.micros),
-            show_duration(needed_lateness),
-        )

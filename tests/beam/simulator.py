@@ -7,7 +7,7 @@ from collections import defaultdict
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.utils.timestamp import Timestamp
 
-from dedup_transforms.beam.cache import LEDGERS
+from dedup_transforms.beam.cache import COPIES
 from dedup_transforms.beam.messages import Pack, encode
 from dedup_transforms.beam.per_key import Gate, JudgeKey
 from dedup_transforms.beam.sharded import JudgeShard
@@ -71,7 +71,7 @@ class Job:
         self.shards, self.keys, self.outputs, self.downstream = copy.deepcopy(checkpoint)
 
     def lose_cache(self):
-        LEDGERS.__init__()
+        COPIES.__init__()
 
     def send(self, records):
         """Records are (serial, key, microseconds, digest)."""
