@@ -36,7 +36,7 @@ def load(layout):
 
 
 def test_version_1_opens_whole(layout):
-    """The sample saw "old" at 80 s, "a" at 95 s and again at 99 s, and "b" at 100 s; the watermark was 100 s."""
+    """The sample saw "old" at 80 s, "a" at 95 s and 99 s, and "b" at 100 s; the watermark was 100 s."""
     job = restored_job(layout, load(layout))
     records = [("old", 80, 1), ("a", 95, 1), ("b", 100, 1), ("b", 100, 2), ("new", 90, 1)]
     job.send([(n, key, time * SECOND, digest) for n, (key, time, digest) in enumerate(records)])
