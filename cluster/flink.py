@@ -71,9 +71,8 @@ class Flink:
         }
         (folder / "config.yaml").write_text("".join(f"{name}: {value}\n" for name, value in settings.items()))
         worker = folder / "worker.sh"
-        worker.write_text(
-            f'#!/bin/sh\ncd {shlex.quote(str(ROOT))} && exec {shlex.quote(sys.executable)} -m cluster.worker "$@"\n'
-        )
+        start = shlex.join([sys.executable, "-m", "cluster.worker"])
+        worker.write_text(f'#!/bin/sh\ncd {shlex.quote(str(ROOT))} && exec {start} "$@"\n')
         worker.chmod(0o700)
         # Beam's LOOPBACK workers would listen on every interface. These are the TaskManager's children.
         self.worker_args = [

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import sys
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -24,6 +26,7 @@ class Job:
         self._flink = flink
         self._name = f"job-{uuid.uuid4().hex[:8]}"
         self._id: str | None = None
+        self.may_fail = False
         options = [f"--expansion-service={flink.expansion_service}", f"--job_name={self._name}"]
         command = [sys.executable, *arguments, *options, *flink.beam_args]
         self.client = Process(command, flink.folder / f"{self._name}.log", cwd=ROOT)
@@ -49,13 +52,29 @@ class Job:
     def failures(self) -> list[str]:
         return [entry["stacktrace"] for entry in self.rest("/exceptions")["exceptionHistory"]["entries"]]
 
-    def wait_for(self, what: str, condition: Callable[[], T | None], timeout: float = 120) -> T:
-        """Like `processes.wait_for`, but says what went wrong in the job."""
-        try:
-            return self.client.wait_for(what, condition, timeout)
-        except ClusterError as error:
-            failures = self.failures() if self._find() else []
-            raise ClusterError("\n".join([str(error), *(text[-3000:] for text in failures[:1])])) from None
+    def refusal(self) -> str:
+        """The one line with which the command gave up."""
+        wait_for("the command to end", lambda: self.client.exit_code is not None, 60)
+        lines = self.client.output().splitlines()
+        if self.client.exit_code != 2 or len(lines) != 1:
+            raise ClusterError(f"the command exited with {self.client.exit_code}, and said {lines}")
+        return lines[0]
+
+    def first_failure(self) -> str:
+        """The line that names the cause of the job's first failure."""
+        stack = self.client.wait_for("it failed", self.failures)[-1]
+        return [line for line in stack.splitlines() if re.match(r"(Caused by: |\w*Error: )", line)][-1]
+
+    def wait_for(self, what: str, condition: Callable[[], T | None], timeout: float = 90) -> T:
+        """Like `processes.wait_for`, but gives up at a failure of the job, unless it `may_fail`."""
+
+        def unless_failed() -> T | None:
+            result = condition()
+            if not (result or self.may_fail) and self.failures():
+                raise ClusterError(f"the job failed before {what}: {self.first_failure()}")
+            return result
+
+        return self.client.wait_for(what, unless_failed, timeout)
 
     def wait_until_ended(self) -> str:
         wait_for("the job to end", lambda: self.state() in _ENDED)
@@ -92,6 +111,15 @@ class Job:
                         float(found["value"]) for found in self.rest(f"{path}?get={quote(metric['id'])}")
                     ]
         return values
+
+    def watermark_lag(self) -> float | None:
+        """How many seconds the slowest subtask's learned watermark is behind the clock."""
+        learned = self.metrics("watermark_ms")
+        return time.time() - min(learned) / 1000 if learned else None
+
+    def knows_watermark(self) -> bool:
+        lag = self.watermark_lag()
+        return lag is not None and lag < 5
 
     def _await_savepoint(self, trigger: dict[str, str]) -> str:
         path = f"/savepoints/{trigger['request-id']}"

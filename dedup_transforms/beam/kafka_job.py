@@ -1,0 +1,163 @@
+"""Beam's Kafka connector and Flink options, with the settings that deduplication depends on."""
+
+import logging
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+import apache_beam as beam
+import grpc
+from apache_beam.io import kafka
+from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
+from apache_beam.transforms.external import ExternalTransform
+from apache_beam.utils.subprocess_server import JavaHelper
+
+from dedup_transforms.beam import kafka_records
+from dedup_transforms.beam.kafka_config import TIMEOUT_SECONDS, Brokers
+from dedup_transforms.beam.kafka_records import KafkaRecord
+
+# Without it, the read gives no output and no error on Flink.
+_LEGACY_READ: Final = "--experiments=use_deprecated_read"
+
+DEFAULT_OPTIONS: Final = (
+    "--runner=FlinkRunner",
+    "--streaming",
+    _LEGACY_READ,
+    "--checkpointing_interval=10000",
+    "--finish_bundle_before_checkpointing",
+    # Flink would derive it from the first parallelism, and a savepoint can't be restored under another.
+    "--max_parallelism=128",
+    # Timers fire and watermarks pass between bundles, so bundles are short. They may be large.
+    "--max_bundle_size=20000",
+    "--max_bundle_time_mills=200",
+    "--auto_watermark_interval=100",
+)
+
+
+class KafkaJob:
+    """Builds a pipeline from Kafka to Kafka on Flink.
+
+    `beam_args` override the defaults. `config` holds settings of Kafka's Java client. Without an
+    `expansion_service` (HOST:PORT), Beam downloads one and starts it.
+
+    A server that can't be reached raises ConnectionError, and a missing topic ValueError.
+    """
+
+    parse_json = staticmethod(kafka_records.parse_json)
+
+    def __init__(
+        self,
+        bootstrap_servers: str,
+        beam_args: Sequence[str] = (),
+        *,
+        config: Mapping[str, str] | None = None,
+        expansion_service: str | None = None,
+    ) -> None:
+        # Python doesn't know Flink's options until it has asked the job server, and would warn of each.
+        # It still warns, on submitting, of those that the job server doesn't know either.
+        logging.getLogger(PipelineOptions.__module__).addFilter(_is_not_early_warning)
+        options = PipelineOptions([*DEFAULT_OPTIONS, *beam_args])
+        job_server = options.view_as(PortableOptions).job_endpoint
+        if not (job_server and expansion_service) and not shutil.which(JavaHelper.get_java()):
+            raise FileNotFoundError(
+                "Java was not found, and Beam needs it to start its job server and Kafka's connector:"
+                " install it, or set JAVA_HOME"
+            )
+        self._config = {**(config or {}), "bootstrap.servers": bootstrap_servers}
+        self._brokers = Brokers(self._config)
+        _require_service("job server", job_server)
+        _require_service("expansion service", expansion_service)
+        self._expansion_service = expansion_service
+        self.pipeline = beam.Pipeline(options=options)
+
+    def require_topics(self, *topics: str) -> None:
+        """Checks now what `read` and `write` would check one by one."""
+        self._brokers.require(topics)
+
+    def read(
+        self,
+        topic: str,
+        *,
+        group_id: str | None = None,
+        start_from: str = "earliest",
+        timestamp_type: str | None = None,
+    ) -> beam.PCollection:
+        """The topic's records, with `key`, `value`, `headers` and `timestamp`, stamped with the last."""
+        self._brokers.require([topic])
+        config = {
+            "isolation.level": "read_committed",
+            "allow.auto.create.topics": "false",
+            **self._config,
+            **({"group.id": group_id} if group_id else {}),
+            "auto.offset.reset": start_from,
+            # An offset must not be committed before the checkpoint that holds its record.
+            "enable.auto.commit": "false",
+        }
+        connector = kafka.ReadFromKafka(
+            config,
+            [topic],
+            with_metadata=True,
+            timestamp_policy=timestamp_type or self._brokers.timestamp_type(topic) or "CreateTime",
+            commit_offset_in_finalize="group.id" in config,
+            expansion_service=self._service(),
+        )
+        return self.pipeline | f"Read {topic}" >> _Read(connector)
+
+    def write(self, records: beam.PCollection, topic: str, label: str | None = None) -> None:
+        """Writes records from `read`, or error rows that hold them, at least once."""
+        self._brokers.require([topic])
+        connector = kafka.WriteToKafka(
+            {"acks": "all", "linger.ms": "5", "batch.size": "262144", **self._config},
+            topic,
+            with_headers=True,
+            expansion_service=self._service(),
+        )
+        records | (label or f"Write {topic}") >> _Write(connector)
+
+    def _service(self) -> Any:
+        # EMBEDDED runs the connector inside the TaskManager. Beam's default would need Docker there.
+        return self._expansion_service or kafka.default_io_expansion_service(
+            ["--defaultEnvironmentType=EMBEDDED", _LEGACY_READ]
+        )
+
+
+class _Read(beam.PTransform):
+    def __init__(self, connector: ExternalTransform) -> None:
+        super().__init__()
+        self._connector = connector
+
+    def expand(self, begin: Any) -> beam.PCollection:
+        rows = begin | "Kafka" >> self._connector
+        _drop_display_data(self._connector)
+        return rows | "Records" >> beam.Map(kafka_records.from_connector).with_output_types(KafkaRecord)
+
+
+class _Write(beam.PTransform):
+    def __init__(self, connector: ExternalTransform) -> None:
+        super().__init__()
+        self._connector = connector
+
+    def expand(self, elements: beam.PCollection) -> Any:
+        records = elements | "Records" >> beam.Map(kafka_records.to_connector).with_output_types(KafkaRecord)
+        done = records | "Kafka" >> self._connector
+        _drop_display_data(self._connector)
+        return done
+
+
+def _drop_display_data(connector: ExternalTransform) -> None:
+    """Java's connector lists every client setting there, passwords included."""
+    for transform in connector._expanded_components.transforms.values():
+        transform.ClearField("display_data")
+
+
+def _require_service(name: str, address: str | None) -> None:
+    if address:
+        with grpc.insecure_channel(address) as channel:
+            try:
+                grpc.channel_ready_future(channel).result(TIMEOUT_SECONDS)
+            except grpc.FutureTimeoutError:
+                raise ConnectionError(f"no Beam {name} can be reached at {address}") from None
+
+
+def _is_not_early_warning(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("Unparseable argument")

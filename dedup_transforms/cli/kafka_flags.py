@@ -1,0 +1,112 @@
+"""The flags of `dedup-transforms kafka`."""
+
+import argparse
+from typing import Any, Final
+
+from dedup_transforms.cli.options import add_rule_options
+
+# Python's Beam learns of these only from the job server, and drops a misspelt one with a mere warning.
+# A job that was meant to restore a savepoint would then start empty, so they are checked here.
+_FLINK_OPTIONS: Final = (
+    "auto_watermark_interval",
+    "checkpoint_timeout_millis",
+    "checkpointing_interval",
+    "checkpointing_mode",
+    "execution_retry_delay",
+    "flink_conf_dir",
+    "job_check_interval_in_secs",
+    "latency_tracking_interval",
+    "max_bundle_size",
+    "max_bundle_time_mills",
+    "min_pause_between_checkpoints",
+    "num_concurrent_checkpoints",
+    "number_of_execution_retries",
+    "report_checkpoint_duration",
+    "savepoint_path",
+    "shutdown_sources_after_idle_ms",
+    "state_backend",
+    "state_backend_storage_path",
+)
+_FLINK_SWITCHES: Final = (
+    "allow_non_restored_state",
+    "disable_metrics",
+    "externalized_checkpoints_enabled",
+    "faster_copy",
+    "finish_bundle_before_checkpointing",
+    "object_reuse",
+    "retain_externalized_checkpoints_on_cancellation",
+    "unaligned_checkpoint_enabled",
+)
+
+
+class _PassToFlink(argparse.Action):
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        if value == "":
+            parser.error(f"{flag} is empty")  # as from a shell variable that was never set
+        args.flink_args = [*args.flink_args, f"{flag}={value}" if value else flag]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_argument_group("input")
+    source.add_argument("--bootstrap-servers", required=True, metavar="HOST:PORT")
+    source.add_argument("--topic", required=True, help="the topic to read; its values are JSON")
+    source.add_argument(
+        "--kafka-key", action="store_true", help="use the Kafka key as the key; values may be anything"
+    )
+    source.add_argument("--group-id", metavar="GROUP", help="commit offsets to this group at each checkpoint")
+    source.add_argument(
+        "--start-from",
+        choices=["earliest", "latest"],
+        default="earliest",
+        help="where to start with no savepoint and no committed offsets (default: earliest)",
+    )
+    source.add_argument(
+        "--timestamp-type",
+        choices=["CreateTime", "LogAppendTime"],
+        help="the topic's message.timestamp.type (default: ask the broker, or else CreateTime)",
+    )
+    source.add_argument(
+        "--kafka-config", metavar="FILE", help="Kafka's client properties, such as SASL and TLS"
+    )
+
+    add_rule_options(parser)
+
+    outputs = parser.add_argument_group("outputs")
+    outputs.add_argument("--output-topic", metavar="TOPIC", help="for unique records, at least once")
+    outputs.add_argument(
+        "--output-db",
+        metavar="URL",
+        help="for unique records, exactly once: sqlite:///FILE or postgresql://...",
+    )
+    outputs.add_argument("--output-table", metavar="NAME", help="the table in --output-db")
+    for name in ("late", "invalid", "conflicts", "duplicates"):
+        outputs.add_argument(f"--{name}-topic", metavar="TOPIC")
+    outputs.add_argument(
+        "--discard",
+        action="append",
+        default=[],
+        metavar="OUTPUTS",
+        help="drop these, instead of naming a topic: any of late,invalid,conflicts",
+    )
+
+    job = parser.add_argument_group(
+        "the job",
+        "Beam's and Flink's own options pass through, such as --runner (default: FlinkRunner),\n"
+        "--flink_master, --job_endpoint, --parallelism, --checkpointing_interval and --savepoint_path.",
+    )
+    job.add_argument("--layout", choices=["sharded", "per_key"], default="sharded", help="default: sharded")
+    job.add_argument("--resolution", default="1s", metavar="DURATION", help="of the watermark (default: 1s)")
+    job.add_argument("--key-version", metavar="TEXT", help="a savepoint is restored only under the same text")
+    job.add_argument(
+        "--expansion-service", metavar="HOST:PORT", help="a running one for Kafka (default: Beam starts one)"
+    )
+    for name in (*_FLINK_OPTIONS, *_FLINK_SWITCHES):
+        nargs = 0 if name in _FLINK_SWITCHES else None
+        job.add_argument(
+            f"--{name}",
+            nargs=nargs,
+            action=_PassToFlink,
+            dest="flink_args",
+            default=[],
+            help=argparse.SUPPRESS,
+        )

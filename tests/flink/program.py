@@ -1,0 +1,73 @@
+"""The command's job as a user's own program, with the changes that the scenarios need."""
+
+import argparse
+import json
+
+import apache_beam as beam
+from apache_beam.transforms import trigger
+
+from dedup_transforms import DeduplicateEvents, KafkaJob
+from dedup_transforms.beam.kafka_records import KafkaRecord
+
+WINDOW_SECONDS = 2
+
+
+class LaterRelease(beam.DoFn):
+    """Has the worker write and expect another state format."""
+
+    def setup(self):
+        from dedup_transforms.beam import shard
+
+        shard.STATE_FORMAT = 2
+
+    def process(self, record):
+        yield record
+
+
+def sum_by_window(unique, lateness):
+    def as_record(total, window=beam.DoFn.WindowParam):
+        return KafkaRecord(b"%d" % window.start.seconds(), b"%d" % total[1], [], None)
+
+    return (
+        unique
+        | beam.Map(lambda record: ("all", json.loads(record.value)["amount"]))
+        | beam.WindowInto(
+            beam.window.FixedWindows(WINDOW_SECONDS),
+            trigger=trigger.AfterWatermark(late=trigger.AfterCount(1)),
+            accumulation_mode=trigger.AccumulationMode.DISCARDING,
+            allowed_lateness=lateness + 30,
+        )
+        | beam.CombinePerKey(sum)
+        | beam.Map(as_record)
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for flag in ("--bootstrap-servers", "--topic", "--expansion-service", "--layout", "--sums-topic"):
+        parser.add_argument(flag)
+    parser.add_argument("--lateness", type=int)
+    parser.add_argument("--change", choices=["step-upstream", "state-format", "broken-key"])
+    args, beam_args = parser.parse_known_args()
+
+    job = KafkaJob(args.bootstrap_servers, beam_args, expansion_service=args.expansion_service)
+    records = job.read(args.topic)
+    key, parse = "event_id", job.parse_json
+    if args.change == "step-upstream":
+        records |= "Added" >> beam.Map(lambda record: record).with_output_types(KafkaRecord)
+    elif args.change == "state-format":
+        records |= beam.ParDo(LaterRelease()).with_output_types(KafkaRecord)
+    elif args.change == "broken-key":  # A retry has another serial number.
+        parse = lambda record: {**json.loads(record.value), key: record.headers[0].value}  # noqa: E731
+    out = records | "Deduplicate" >> DeduplicateEvents(
+        key, "created_at", args.lateness, parse=parse, layout=args.layout
+    )
+    for output in ("unique", "late", "invalid", "duplicates"):
+        job.write(out[output], f"{args.topic}-{output}", f"Write {output}")
+    if args.sums_topic:
+        job.write(sum_by_window(out.unique, args.lateness), args.sums_topic)
+    job.pipeline.run().wait_until_finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""What the scenarios have in common."""
+
+import json
+
+import psycopg
+
+from cluster.jobs import KAFKA_COMMAND, Job
+from cluster.traffic import new_event
+
+LATENESS = 10
+OPTIONS = ("--parallelism=2", "--checkpointing_interval=2000")
+
+
+def command(flink, traffic, layout, *flags, key="--key=event_id", address=None):
+    rules = [key, "--time=created_at", f"--allowed-lateness={LATENESS}", f"--layout={layout}"]
+    return Job(flink, [*KAFKA_COMMAND, *traffic.flags(address), *rules, *OPTIONS, *flags])
+
+
+def program(flink, traffic, layout, *flags):
+    rules = [f"--lateness={LATENESS}", f"--layout={layout}"]
+    return Job(flink, ["-m", "tests.flink.program", *traffic.flags()[:2], *rules, *OPTIONS, *flags])
+
+
+def outputs(job, traffic, messages):
+    """Sends the messages, and returns the outputs that they left by."""
+    serials = traffic.send(messages)
+    job.wait_for("the records came out", lambda: traffic.has_come_out(serials))
+    return traffic.outputs_of(serials)
+
+
+def events(count=100, age=0):
+    """By default, enough to reach every shard and partition."""
+    return [new_event(age) for _ in range(count)]
+
+
+def wait_until_forgotten(job, messages, lateness=LATENESS):
+    due = max(message.timestamp for message in messages) + (lateness + 2) * 1000
+    job.wait_for("the horizon passed", lambda: min(job.metrics("watermark_ms"), default=0) > due)
+
+
+def table_flags(postgres, traffic):
+    return [f"--output-db={postgres.url}", f"--output-table={traffic.topic}"]
+
+
+def table_rows(postgres, traffic):
+    with psycopg.connect(postgres.url) as connection:
+        return [
+            json.loads(record) for (record,) in connection.execute(f'SELECT record FROM "{traffic.topic}"')
+        ]
+
+
+def crash(job, traffic, kill):
+    """Kills something under load, and waits until the job has restored a checkpoint and taken the next."""
+    restores = job.rest("/checkpoints")["counts"]["restored"]
+    job.may_fail = True
+    kill()
+    job.wait_for("a restore", lambda: job.rest("/checkpoints")["counts"]["restored"] > restores)
+    sent = len(traffic.sent)
+    job.wait_for("it caught up", lambda: traffic.has_come_out(range(sent)))
+    job.wait_for_checkpoint()
+
+
+def replace_task_manager(flink):
+    flink.kill_task_manager()
+    flink.start_task_manager()

@@ -1,0 +1,29 @@
+"""kill -9 under load, with a Kafka sink and PostgreSQL."""
+
+import json
+from collections import Counter
+
+from tests.flink.checker import check
+from tests.flink.steps import LATENESS, command, crash, replace_task_manager, table_flags, table_rows
+
+
+def test_each_key_is_in_the_table_once(flink, kafka, postgres, traffic, layout):
+    flags = [*table_flags(postgres, traffic), f"--kafka-config={kafka.sasl_config}"]
+    with command(flink, traffic, layout, *flags, address=kafka.sasl_address) as job:
+        traffic.send_events(100)
+        job.wait_for("the first records came out", traffic.has_come_out)
+        with traffic.load(per_second=500 if layout == "sharded" else 50):
+            job.wait_for_checkpoint()
+            crash(job, traffic, lambda: replace_task_manager(flink))
+            crash(job, traffic, flink.kill_python_workers)
+        job.wait_for("all came out", traffic.has_come_out)
+        job.wait_for_checkpoint()
+        shown = json.dumps([job.rest(), job.rest("/plan"), job.rest("/config"), job.failures()])
+
+    check(traffic, LATENESS, replays=True)
+    assert Counter(row["event_id"].encode() for row in table_rows(postgres, traffic)) == Counter(
+        {sent.message.key for sent in traffic.sent}
+    )
+    for text in [shown, *(log.read_text(errors="replace") for log in flink.folder.glob("*.log"))]:
+        leaked = kafka.password in text or postgres.password in text
+        assert not leaked

@@ -1,0 +1,134 @@
+"""Undisturbed jobs."""
+
+import contextlib
+import json
+from collections import Counter
+
+import pytest
+
+from cluster.jobs import KAFKA_COMMAND, Job
+from cluster.traffic import Message, new_event, now_ms, open_consumer
+from tests.flink.checker import check, faults
+from tests.flink.program import WINDOW_SECONDS
+from tests.flink.steps import LATENESS, OPTIONS, command, events, outputs, program, wait_until_forgotten
+
+
+def test_every_output_and_a_windowed_sum(flink, kafka, traffic, layout):
+    kafka.create_topics({traffic.topic_of("sums"): 1})
+    with program(flink, traffic, layout, f"--sums-topic={traffic.topic_of('sums')}") as job:
+        first = events()
+        assert outputs(job, traffic, first) == {"unique"}
+        job.wait_for("it knew the watermark", job.knows_watermark)
+        assert outputs(job, traffic, events(age=LATENESS + 10)) == {"late"}
+        assert outputs(job, traffic, events(age=LATENESS / 2)) == {"unique"}  # Their windows have closed.
+        traffic.send_events(1000, reach=1)
+        traffic.send([new_event()._replace(headers=(("trace", b"\xff\0"), ("trace", b""), ("é", b"2")))])
+        bad = {
+            Message(b"gone", None, now_ms()): b"unparseable",
+            Message(None, b"\xff{", now_ms(), (("trace", b"1"),)): b"unparseable",
+            Message(b"", b'{"created_at": 1}', now_ms()): b"missing_key",
+            new_event(age=-7200)._replace(timestamp=now_ms()): b"future_time",
+        }
+        bad_serials = traffic.send(list(bad), valid=False)
+        wait_until_forgotten(job, first)
+        assert outputs(job, traffic, first) == {"late"}
+        job.wait_for("all came out", traffic.has_come_out)
+
+        expected, summed = Counter(), Counter()
+        for output, _, message in traffic.received():
+            if output == "unique":
+                window = message.timestamp // 1000 // WINDOW_SECONDS * WINDOW_SECONDS
+                expected[window] += json.loads(message.value)["amount"]
+        with contextlib.closing(open_consumer(kafka, [traffic.topic_of("sums")])) as sums:
+
+            def add_up():
+                for pane in sums.consume(1000, 0.2):
+                    summed[int(pane.key())] += int(pane.value())
+                return summed.total() >= expected.total()
+
+            job.wait_for("the windows closed", add_up, timeout=30)
+        assert summed == expected
+        job.wait_for("no key was held", lambda: set(job.metrics("keys_held")) == {0})
+        assert job.failures() == []
+
+    check(traffic, LATENESS)
+    reasons = {serial: dict(message.headers).get("dedup-reason") for _, serial, message in traffic.received()}
+    assert [reasons[serial] for serial in bad_serials] == list(bad.values())
+
+
+def test_the_checker_fails_a_broken_job(flink, traffic):
+    with program(flink, traffic, "sharded", "--change=broken-key") as job:
+        outputs(job, traffic, events(10) * 2)
+    found = faults(traffic.sent, traffic.received(), LATENESS)
+    assert {kind: len(serials) for kind, serials in found.items()} == {"emitted twice": 10}
+
+
+def test_the_program_to_copy(flink, traffic):
+    with Job(flink, ["pipelines/kafka_on_flink.py", *traffic.flags()[:2]]) as job:
+        traffic.send(events(10) * 2)
+        last = traffic.send([Message(sent.message.key, b"?", now_ms()) for sent in traffic.sent], valid=False)
+        job.wait_for("they came out", lambda: traffic.has_come_out([*range(10), *last]))
+        job.wait_for(
+            "it counted the duplicates", lambda: sum(job.metrics("dedup_transforms_duplicates")) == 10
+        )
+    assert Counter(record.output for record in traffic.received()) == {"unique": 10, "invalid": 20}
+
+
+def test_opaque_values_under_the_kafka_key_with_conflicts(flink, traffic):
+    flags = ["--kafka-key", "--compare-content", f"--conflicts-topic={traffic.topic_of('conflicts')}"]
+    with Job(flink, [*KAFKA_COMMAND, *traffic.flags(), *flags, "--allowed-lateness=10m", *OPTIONS]) as job:
+        record = Message(b"\xfe", b"\0\xff", now_ms())
+        for message, output in [
+            (record, "unique"),
+            (record._replace(timestamp=now_ms() + 1), "duplicates"),
+            (record._replace(value=b""), "conflicts"),
+            (record._replace(value=None), "invalid"),
+            (record._replace(key=None), "invalid"),
+            (record._replace(key=b"k", headers=(("null", None),)), "unique"),
+        ]:
+            assert outputs(job, traffic, [message]) == {output}
+        assert traffic.received()[-1].message.headers == (("null", b""),)  # as the manual says
+        assert "A resend with a new timestamp is caught only within" in job.client.output()
+
+
+def test_a_partition_that_never_gets_a_record(flink, traffic):
+    """Both layouts run at once, as the warning takes half a minute to come."""
+    logged = len(flink.worker_log())
+    with contextlib.ExitStack() as stack:
+        jobs = [stack.enter_context(command(flink, traffic, layout)) for layout in ("sharded", "per_key")]
+
+        def both_pass_records_on():
+            serials = traffic.send(events(20), partition=0)
+            emitted = lambda: [r for r in traffic.received() if r.output == "unique" and r.serial in serials]  # noqa: E731
+            jobs[0].wait_for("both emitted them", lambda: len(emitted()) == 40)
+            return all(max(job.metrics("watermark_stalled_seconds"), default=0) >= 30 for job in jobs)
+
+        jobs[0].wait_for("the stall showed", both_pass_records_on)
+        warning = "Kafka partition, or another input, that is idle or has never had a record"
+        jobs[0].wait_for("both warned", lambda: flink.worker_log()[logged:].count(warning) >= 2)
+
+        traffic.send(events(1), partition=1)
+        for job in jobs:
+            job.wait_for(
+                "the stall ended", lambda job=job: max(job.metrics("watermark_stalled_seconds")) == 0
+            )
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--topic=nowhere", "has no topic 'nowhere'"),
+        ("--late-topic=nowhere", "has no topic 'nowhere'"),
+        ("--output-db=sqlite:////no/such/folder/x.db --output-table=t", "can't be opened"),
+    ],
+)
+def test_a_mistake_that_only_a_server_can_show_gets_one_line(flink, traffic, flag, cause):
+    with command(flink, traffic, "sharded", *flag.split()) as job:
+        assert cause in job.refusal()
+
+
+def test_a_wrong_password_gets_one_line_without_it(flink, kafka, traffic, tmp_path):
+    config = tmp_path / "client.properties"
+    config.write_text(kafka.sasl_config.read_text().replace(kafka.password, "hunter2"))
+    with command(flink, traffic, "sharded", f"--kafka-config={config}", address=kafka.sasl_address) as job:
+        assert job.refusal() == f"dedup-transforms: Kafka at {kafka.sasl_address} refused the login"
