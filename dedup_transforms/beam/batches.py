@@ -1,7 +1,6 @@
 """The same transform for Arrow record batches, which is the way past Beam's cost per element."""
 
 from collections.abc import Iterator
-from itertools import repeat
 from typing import Any, Final
 
 import apache_beam as beam
@@ -35,7 +34,7 @@ class _PackBatches(Packer):
         keys, clock, parse = self.readers.keys, self.readers.clock, self.readers.parse
         assert keys is not None
         for batch in (element if kind == _TABLE else pa.Table.from_batches([element])).to_batches(_MOST_ROWS):
-            stamps = self.times_from(repeat(stamp, batch.num_rows))
+            stamps = self.times_from(np.full(batch.num_rows, stamp, np.int64))
             reading = read_batch(keys, clock, batch, wall_clock(), stamps, parse)
             for position, problem in reading.problems.items():
                 yield self.invalid(_as_kind(kind, batch.take([position])), stamp, problem)

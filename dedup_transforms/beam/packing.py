@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, Final
 
 import apache_beam as beam
@@ -25,8 +26,8 @@ from dedup_transforms.core.reading import EventTimeReader, Function, KeyReader, 
 
 GLOBAL: Final = (GlobalWindow(),)
 _INVALID: Final = "invalid"
-_MOST_RECORDS: Final = 32_768
-_MOST_BYTES: Final = 8 << 20
+_MOST_BYTES: Final = 16 << 20
+_BYTES_PER_RECORD: Final = 400  # what holding one costs besides its content, so this bounds their number too
 
 
 @dataclass(frozen=True)
@@ -58,14 +59,12 @@ class Packer(beam.DoFn):
     def encode_window(self, window: Any) -> bytes:
         return b"" if self._window_coder is None else bytes(self._window_coder.encode(window))
 
-    def times_from(self, stamps: Iterable[int]) -> NDArray[np.int64] | None:
+    def times_from(self, stamps: NDArray[np.int64]) -> NDArray[np.int64] | None:
         """The elements' timestamps as event times, if there is no other."""
         if self.readers.clock.event_time is not None:
             return None
-        times = np.fromiter(stamps, np.int64)
-        if self._bounded:  # a grouping stamps its results with the end of time, which is no time at all
-            times[times >= END_OF_TIME - TIMER_STEP] = 0
-        return times
+        # On bounded input, a grouping stamps its results with the end of time, which is no time at all.
+        return np.where((stamps >= END_OF_TIME - TIMER_STEP) & self._bounded, 0, stamps)
 
     def pack(
         self, shard: int, reading: Reading, chosen: NDArray[np.intp], items: list[Item], stamp: int
@@ -105,29 +104,30 @@ class PackElements(Packer):
             # No output could carry it, so the message does.
             problem = BadRecord("unencodable", f"Beam's {self._coder} can't encode {element!a}: {error}")
             return [self.invalid(None, whole.timestamp_micros, problem)]
-        window = b"" if self._window_coder is None else self.encode_window(whole.windows[0])
         self._elements.append(element)
-        self._items.append((encoded, whole.timestamp_micros, window))
-        self._bytes += len(encoded)
-        return (
-            self.finish_bundle() if len(self._items) >= _MOST_RECORDS or self._bytes >= _MOST_BYTES else None
-        )
+        self._encoded.append(encoded)
+        self._stamps.append(whole.timestamp_micros)
+        if self._window_coder is not None:
+            self._windows.append(self.encode_window(whole.windows[0]))
+        self._room -= len(encoded) + _BYTES_PER_RECORD
+        return None if self._room > 0 else self.finish_bundle()
 
     def finish_bundle(self) -> Iterator[Any]:
-        elements, items = self._elements, self._items
+        elements, encoded, windows = self._elements, self._encoded, self._windows
+        stamps = np.array(self._stamps, np.int64)
         self._clear()
-        if not items:
+        if not elements:
             return
-        if self.readers.parse is not None:
-            elements_read, unparseable = self._parse(elements, self.readers.parse)
-        else:
-            elements_read, unparseable = elements, {}
-        reading = self.read(elements_read, self.times_from(item[1] for item in items), unparseable)
+        parse = self.readers.parse
+        records, unparseable = (elements, {}) if parse is None else self._parse(elements, parse)
+        reading = self.read(records, self.times_from(stamps), unparseable)
         for position, problem in reading.problems.items():
-            yield self.invalid(elements[position], items[position][1], problem)
+            yield self.invalid(elements[position], int(stamps[position]), problem)
         for shard, chosen in self.split(reading):
-            packed = [items[position] for position in reading.valid[chosen].tolist()]
-            yield self.pack(shard, reading, chosen, packed, min([item[1] for item in packed]))
+            positions, own_stamps = reading.valid[chosen].tolist(), stamps[reading.valid[chosen]]
+            own_windows = map(windows.__getitem__, positions) if windows else repeat(b"")
+            items = zip(map(encoded.__getitem__, positions), own_stamps.tolist(), own_windows, strict=False)
+            yield self.pack(shard, reading, chosen, list(items), int(own_stamps.min()))
 
     def read(
         self, records: list[Any], stamps: NDArray[np.int64] | None, unparseable: dict[int, BadRecord]
@@ -160,8 +160,10 @@ class PackElements(Packer):
 
     def _clear(self) -> None:
         self._elements: list[Any] = []
-        self._items: list[Item] = []
-        self._bytes = 0
+        self._encoded: list[bytes] = []
+        self._stamps: list[int] = []
+        self._windows: list[bytes] = []
+        self._room = _MOST_BYTES
 
 
 def element_coder(source: beam.PCollection) -> beam.coders.Coder:

@@ -1,7 +1,7 @@
 """The last steps: they give each element back, on the output that its verdict names."""
 
-from collections.abc import Iterator, Mapping
-from itertools import compress
+from collections.abc import Iterable, Mapping
+from itertools import compress, repeat
 from typing import Any, Final
 
 import apache_beam as beam
@@ -34,20 +34,21 @@ class Unpack(beam.DoFn):
     ) -> None:
         self.name = name
         self.verdict = verdict
+        self._selector = bytes(byte == verdict for byte in range(256))
         self._coder = element_coder(source)
         windows = windowing.windowfn
         self._window_coder = None if isinstance(windows, GlobalWindows) else windows.get_window_coder()
 
-    def process(self, judged: Judged) -> Iterator[Any]:
+    def process(self, judged: Judged) -> Iterable[Any]:
         verdicts, items = judged
         if self.verdict not in verdicts:
-            return
+            return ()
         count(self.name, verdicts.count(self.verdict))
-        decode, create = self._coder.get_impl().decode, windowed_value.create
-        for encoded, stamp, window in compress(items, map(int(self.verdict).__eq__, verdicts)):
-            yield create(
-                decode(encoded), stamp, GLOBAL if self._window_coder is None else self.windows(window)
-            )
+        encoded, stamps, windows = zip(*compress(items, verdicts.translate(self._selector)), strict=True)
+        # Nested maps, so that no Python frame runs for each element.
+        elements = map(self._coder.get_impl().decode, encoded)
+        restored = repeat(GLOBAL) if self._window_coder is None else map(self.windows, windows)
+        return map(windowed_value.create, elements, stamps, restored)
 
     def windows(self, encoded: bytes) -> tuple[Any, ...]:
         return GLOBAL if self._window_coder is None else (self._window_coder.decode(encoded),)
