@@ -129,7 +129,8 @@ def tally(paths: Sequence[str]) -> None:
     from pyarrow import json as arrow_json
     from pyarrow import parquet
 
-    tables = [(parquet.read_table if p.endswith(".parquet") else arrow_json.read_json)(p) for p in paths]
+    read = parquet.read_table if paths[0].endswith(".parquet") else arrow_json.read_json
+    tables = [read(path) for path in paths if os.path.getsize(path)]
     print_tally([key for table in tables for key in table["id"].to_pylist()])
 
 

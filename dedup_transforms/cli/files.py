@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import logging
 import os
 import re
 import signal
@@ -204,6 +205,7 @@ def _choose_runner(args: argparse.Namespace, beam_args: Sequence[str]) -> str:
         raise UsageError(f"{only_inline} is judged inline: leave --runner out")
     from apache_beam.runners import create_runner
 
+    logging.getLogger("apache_beam.utils.subprocess_server").setLevel(logging.ERROR)  # it warns at exit
     try:
         create_runner(runner)
     except (ValueError, ImportError, AttributeError) as error:

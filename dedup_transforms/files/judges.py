@@ -15,6 +15,7 @@ from dedup_transforms.core.times import NEVER
 from dedup_transforms.files.job import INLINE, Job
 from dedup_transforms.files.originals import Originals
 from dedup_transforms.files.packs import Pack
+from dedup_transforms.formats.errors import FileError
 
 
 class Outcome(NamedTuple):
@@ -108,9 +109,13 @@ class KeyJudge(Judge):
             return [self._ledger.judge(rows, horizons).verdicts for rows, horizons in work]
         from dedup_transforms.beam.ordered import judge_in_order  # Beam is slow to import
 
-        self._ledger, verdicts = judge_in_order(
-            self._ledger, work, job.shards, job.runner, job.beam_args, tempfile.gettempdir()
-        )
+        scratch = tempfile.gettempdir()
+        try:
+            self._ledger, verdicts = judge_in_order(
+                self._ledger, work, job.shards, job.runner, job.beam_args, scratch
+            )
+        except OSError as error:
+            raise FileError(f"the runner failed, with its temporary files in {scratch}: {error}") from error
         return verdicts
 
 

@@ -1,7 +1,7 @@
 """Records that have been read and wait to be judged, and the merging of several inputs by event time."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from dedup_transforms.core.table import TIME, Rows
 from dedup_transforms.core.times import NEVER
 from dedup_transforms.formats.blocks import Layout, Records
+
+_FAN_IN: Final = 8
 
 
 class Pack(NamedTuple):
@@ -41,6 +43,10 @@ def merge_by_time(inputs: Sequence[Iterator[Pack]], layout: Layout) -> Iterator[
 
     That is a stable sort by each input's running maximum, which can be done a pack at a time.
     """
+    if len(inputs) > _FAN_IN:  # a round costs as much for each input, however little it takes from it
+        groups = [inputs[start : start + _FAN_IN] for start in range(0, len(inputs), _FAN_IN)]
+        yield from merge_by_time([merge_by_time(group, layout) for group in groups], layout)
+        return
     waiting: dict[int, tuple[Pack, NDArray[np.int64]]] = {}
 
     def refill(source: int, reached: int) -> None:

@@ -50,14 +50,26 @@ def _is_in_collection(schema: Any, field: str) -> bool:
     return any(field.startswith(f"{column.name}.") and "list<" in str(column.type) for column in schema)
 
 
+def _without_views(kind: Any) -> Any:
+    """Arrow can't pick rows out of its view types, which Polars writes."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        make = pa.list_ if pa.types.is_list(kind) else pa.large_list
+        return make(kind.value_field.with_type(_without_views(kind.value_type)))
+    return {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(kind), kind)
+
+
 def _blocks(name: str, file: Any, chunk_bytes: int) -> Iterator[Block]:
     stored = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
     rows = min(1 + 4 * chunk_bytes * file.metadata.num_rows // max(stored, 1), _MOST_BATCH_ROWS)
+    schema = pa.schema(_without_views(pa.struct(file.schema_arrow)))
     first = 1
     try:
         # Arrow can't read a nested dictionary in a batch that spans row groups.
         for group in range(file.num_row_groups):
-            for batch in file.iter_batches(rows, row_groups=[group], use_threads=False):
+            for stored_batch in file.iter_batches(rows, row_groups=[group], use_threads=False):
+                batch = stored_batch if stored_batch.schema == schema else stored_batch.cast(schema)
                 lines = np.arange(first, first + len(batch))
                 first += len(batch)
                 yield Block(batch, lines, batch.nbytes, partial(_Columns, batch))
@@ -122,7 +134,7 @@ class _ParquetLayout(Layout):
         group = []
         with pq.ParquetWriter(target, self.schema) as writer:
             while rendered.tell() < end:
-                group.append(pa.ipc.open_stream(rendered).read_all())
+                group.append(pa.ipc.open_stream(rendered).read_all().cast(self.schema))
                 if rendered.tell() >= min(start + _ROW_GROUP_BYTES, end):
                     writer.write_table(pa.concat_tables(group))
                     group, start = [], rendered.tell()

@@ -308,6 +308,15 @@ def test_parquet_by_path_by_content_and_to_standard_output(dedup, refusal):
     assert pq.read_table(io.BytesIO(printed))["kind"].to_pylist() == ["a", "b", "c"]
 
 
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 21, reason="this Arrow has no views in Parquet")
+def test_parquet_with_view_types(dedup):
+    view = pa.string_view()
+    columns = {"id": pa.array(["a", "b", "a"], view), "tags": pa.array([["x"]] * 3, pa.list_(view))}
+    pq.write_table(pa.table(columns), "a.parquet")
+    unique = pq.read_table(dedup("a.parquet --key id").folder / "unique.parquet")
+    assert unique.equals(pq.read_table("a.parquet").slice(0, 2))
+
+
 class ShelfFileSystem(LocalFileSystem):
     """One of Beam's file systems, as a plugin adds it: shelf://NAME is NAME in the working folder."""
 

@@ -108,6 +108,16 @@ def test_outputs_are_the_models(dedup, sizes, extension, seed):
         assert contents(whole.folder) == contents(in_pieces.folder)
 
 
+def test_many_inputs_merge_as_few_do(dedup, sizes):
+    sizes(300)
+    rng = random.Random(0)
+    files = [random_records(rng, 25, 1000 * number) for number in range(70)]
+    names = [save(f"in{number}.jsonl", records) for number, records in enumerate(files)]
+    merged = heapq.merge(*files, key=lambda record: record["t"] if record["id"] else float("-inf"))
+    result = dedup(f"{' '.join(names)} --key n --key id --time t --allowed-lateness 1h")
+    assert serials(result.folder / "unique.jsonl") == [record["n"] for record in merged if record["id"]]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_capped_run_is_the_same_everywhere_and_emits_no_retry(dedup, sizes, seed):
     records = random_records(random.Random(seed), 400)
