@@ -121,7 +121,7 @@ class Flink:
             "it registered", lambda: self.rest("overview")["taskmanagers"]
         )
 
-    def rest(self, path: str, method: str = "GET", **body: object) -> Any:
+    def rest(self, path: str, method: str = "GET", **body: Any) -> Any:
         reply = self._http.request(method, f"http://{self.address}/{path}", json=body or None, timeout=60)
         reply.raise_for_status()
         return reply.json()

@@ -52,9 +52,13 @@ class Job:
     def failures(self) -> list[str]:
         return [entry["stacktrace"] for entry in self.rest("/exceptions")["exceptionHistory"]["entries"]]
 
+    def wait_for_exit(self) -> int | None:
+        wait_for("the command to end", lambda: self.client.exit_code is not None, 60)
+        return self.client.exit_code
+
     def refusal(self) -> str:
         """The one line with which the command gave up."""
-        wait_for("the command to end", lambda: self.client.exit_code is not None, 60)
+        self.wait_for_exit()
         lines = self.client.output().splitlines()
         if self.client.exit_code != 2 or len(lines) != 1:
             raise ClusterError(f"the command exited with {self.client.exit_code}, and said {lines}")

@@ -8,7 +8,7 @@ import subprocess
 import uuid
 from pathlib import Path
 
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient, NewTopic  # type: ignore[attr-defined]
 
 from cluster.jars import kafka_jars
 from cluster.processes import HOST, ClusterError, Process, free_port, is_listening, java, wait_for

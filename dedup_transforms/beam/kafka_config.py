@@ -5,10 +5,10 @@ import re
 import socket
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from confluent_kafka import KafkaError, KafkaException
-from confluent_kafka.admin import AdminClient, ConfigResource
+from confluent_kafka.admin import AdminClient, ConfigResource  # type: ignore[attr-defined]
 
 from dedup_transforms.core.errors import brief
 
@@ -27,7 +27,7 @@ def read_properties(path: str | Path) -> dict[str, str]:
     """Reads a Java properties file, such as Kafka's own tools take."""
     lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
     text = "\n".join(line for line in lines if not line.lstrip().startswith(("#", "!")))
-    properties = {}
+    properties: dict[str, str] = {}
     for line in filter(str.strip, _CONTINUATION.sub(r"\1", text).split("\n")):
         if not (match := _PROPERTY.fullmatch(line)):
             # The line itself may be a password.
@@ -54,7 +54,8 @@ class Brokers:
             _LOGGER.warning("The topics are not checked, as only Java can use these security settings.")
             self._admin = None
         else:
-            self._admin = AdminClient({**settings, "error_cb": self._refusals.append, "logger": _SILENT})
+            callbacks: dict[str, Any] = {"error_cb": self._refusals.append, "logger": _SILENT}
+            self._admin = AdminClient(settings | callbacks)
             self.require([])
 
     def require(self, topics: Iterable[str]) -> None:

@@ -25,6 +25,8 @@ SIDE: Final = "side"
 
 _UNGREETED: Final = "ungreeted"
 _STALL: Final = 30 * SECOND
+_LINGER_UNTIL: Final = "linger until "
+_LINGER_ON_FLINK: Final = 10 * SECOND
 
 
 class Header(msgspec.Struct, omit_defaults=True):
@@ -67,6 +69,10 @@ class ShardFn(beam.DoFn):
 
     With a ladder, a shard judges nothing until it is greeted. Greetings are sent once, when a job first
     starts, so a shard that never gets one was added at a restore: it lacks the keys that it should hold.
+
+    On Flink, Beam erases a step's state as soon as the end of time has passed through it, and `flink stop`
+    can send that just ahead of its savepoint. So a shard *lingers*: for a few seconds it keeps setting a
+    timer at the end, which holds the watermark there until the savepoint has been taken.
     """
 
     HEADER = userstate.ReadModifyWriteStateSpec("header", BytesCoder())
@@ -78,6 +84,7 @@ class ShardFn(beam.DoFn):
         """`ladder` is None for bounded input. `settings` are those that the state must be restored with."""
         self.ladder = ladder
         self.shards = shards
+        self.linger = 0
         self._settings = {**settings, "shards": str(shards)}
 
     def judge(self, pack: Pack, shard: Shard) -> Iterable[Any]:
@@ -133,14 +140,22 @@ class ShardFn(beam.DoFn):
         bag: Any = beam.DoFn.StateParam(BAG),
         timers: Any = beam.DoFn.TimerParam(TIMERS),
     ) -> None:
+        if tag.startswith(_LINGER_UNTIL):
+            if wall_clock() < int(tag.removeprefix(_LINGER_UNTIL)):
+                _set(timers, {tag: END_OF_TIME})
+            return
+        if tag == END and self.linger:
+            warn("end", "The watermark has reached the end of time: the job is being stopped or drained.")
+            _set(timers, {f"{_LINGER_UNTIL}{wall_clock() + self.linger}": END_OF_TIME})
         before = stored.read()
         header = self._open(before)
         if header is None and tag != _UNGREETED:
             return  # FnApiRunner can hand a step the timers of another use of this DoFn
         if header is None:
             raise ValueError(
-                f"shard {number} has no saved state: shards is now {self.shards}, and was lower when the"
-                " state was written. Put it back, or start without the saved state"
+                f"shard {number} has no saved state. Either shards was lower than {self.shards} when the"
+                " state was written, or the job was drained, which erases it. Put shards back, restore an"
+                " earlier savepoint, or start without one"
             )
         shard = Shard(number, header, bag)
         if self.ladder is None:
@@ -230,6 +245,8 @@ def run_shards(packs: beam.PCollection, judge: ShardFn) -> tuple[beam.PCollectio
     # Prism splits a slow bundle even of a stateful step, and both halves then read the same state.
     packs.pipeline.options.view_as(DebugOptions).add_experiment("prism_disable_sdf_split")
     if judge.ladder:
+        if type(packs.pipeline.runner).__name__ in ("FlinkRunner", "PortableRunner"):
+            judge.linger = _LINGER_ON_FLINK
         # So that a shard knows the watermark before its first record: a key never seen can be late too.
         greetings = (
             packs.pipeline

@@ -32,6 +32,12 @@ def run(args: argparse.Namespace, beam_args: Sequence[str]) -> int:
     try:
         result.wait_until_finish()
     except Exception as error:
+        if "Cannot map checkpoint/savepoint state" in str(error):  # Flink names the step by a hash.
+            _say(
+                "dedup-transforms: the savepoint holds the state of a step that this job lacks. It was"
+                " written with --layout per_key, another --topic or other outputs: put that back"
+            )
+            return 1
         if "in state CANCELLED" not in str(error):
             _say(f"dedup-transforms: {_last_line(error)}")
             return 1

@@ -7,6 +7,7 @@ from tests.flink.checker import check
 from tests.flink.steps import LATENESS, command, events, outputs, program, wait_until_forgotten
 
 LONG = 600
+MOST_STOPS = 12
 
 
 def test_a_restored_job_remembers(flink, traffic, layout):
@@ -53,33 +54,46 @@ def test_lateness_may_be_lowered_and_raised(flink, traffic, layout):
     check(traffic, 40)
 
 
-@pytest.mark.parametrize("drain", [False, True], ids=["stop", "drain"])
-def test_a_final_watermark_is_survived(flink, traffic, layout, drain):
-    """A plain stop sends one now and then. A drain always does, and must end."""
-    before = events()
-    with command(flink, traffic, layout, f"--allowed-lateness={LONG}") as job:
-        assert outputs(job, traffic, before) == {"unique"}
-        job.wait_for("it knew the watermark", job.knows_watermark)
-        savepoint = job.stop(drain)
-        assert job.state() == "FINISHED"
-        assert job.client.wait_for("the command ended", lambda: job.client.exit_code is not None)
-        assert job.client.exit_code == 0
+def test_a_stop_that_sends_a_final_watermark(flink, traffic, layout):
+    """Whether a stop sends one is a race inside Flink, so the job is stopped and restored until one has."""
+    flags, known, ended = [f"--allowed-lateness={LONG}"], [], False
+    for _ in range(MOST_STOPS):
+        logged = len(flink.worker_log())
+        with command(flink, traffic, layout, *flags) as job:
+            retried = outputs(job, traffic, known)
+            known += events()
+            assert outputs(job, traffic, known[-100:]) == {"unique"}
+            job.wait_for("it knew the watermark", job.knows_watermark)
+            if ended:
+                behind = outputs(job, traffic, events(age=(now_ms() - known[0].timestamp) / 1000))
+                assert outputs(job, traffic, events(age=2 * LONG)) == {"late"}
+                break
+            assert retried <= {"duplicates"}
+            flags.append(f"--savepoint_path={job.stop()}")
+        ended = "reached the end of time" in flink.worker_log()[logged:]
+    else:
+        pytest.fail(f"none of {MOST_STOPS} stops sent a final watermark")
 
-    logged = len(flink.worker_log())
-    with command(
-        flink, traffic, layout, f"--allowed-lateness={LONG}", f"--savepoint_path={savepoint}"
-    ) as job:
-        retried = outputs(job, traffic, before)
-        assert outputs(job, traffic, events()) == {"unique"}
-        behind = outputs(job, traffic, events(age=(now_ms() - before[0].timestamp) / 1000 + 5))
-        job.wait_for("it knew the watermark again", job.knows_watermark)
-        assert outputs(job, traffic, events(age=2 * LONG)) == {"late"}
-        if layout == "sharded":
-            assert (retried, behind) == ({"duplicates"}, {"unique"})
-        elif drain or "late" in retried:
-            assert (retried, behind) == ({"late"}, {"late"})
-            job.wait_for("a warning", lambda: "take a savepoint and cancel" in flink.worker_log()[logged:])
-    check(traffic, LONG, excused=range(len(traffic.sent)) if layout == "per_key" else ())
+    if layout == "sharded":
+        assert (retried, behind) == ({"duplicates"}, {"unique"})
+        check(traffic, LONG)
+    else:
+        assert (retried, behind) == ({"late"}, {"late"})
+        assert "take a savepoint and cancel" in flink.worker_log()[logged:]
+        check(traffic, LONG, excused=range(len(traffic.sent)))
+
+
+def test_a_drain_ends_and_its_empty_savepoint_is_refused(flink, traffic, layout):
+    known = events()
+    with command(flink, traffic, layout) as job:
+        assert outputs(job, traffic, known) == {"unique"}
+        savepoint = job.stop(drain=True)
+        assert job.state() == "FINISHED"
+        assert job.wait_for_exit() == 0
+    traffic.send(known)
+    with command(flink, traffic, layout, f"--savepoint_path={savepoint}") as job:
+        assert "the job was drained" in job.first_failure()
+    assert len(traffic.received()) == len(known)
 
 
 def test_settings_that_would_misread_the_state_are_refused(flink, traffic, layout):
@@ -88,18 +102,20 @@ def test_settings_that_would_misread_the_state_are_refused(flink, traffic, layou
         outputs(job, traffic, known)
         restore = f"--savepoint_path={job.savepoint()}"
     traffic.send(known)
-    other_layout = "per_key" if layout == "sharded" else "sharded"
-    changes = {"layout": lambda: command(flink, traffic, other_layout, restore)}
-    if layout == "sharded":  # The layouts share the check.
-        changes |= {
-            "key was": lambda: command(flink, traffic, layout, restore, key="--key=amount"),
-            "key_version": lambda: command(flink, traffic, layout, restore, "--key-version=2"),
-            "shards": lambda: command(flink, traffic, layout, restore, "--shards=100"),
-            "state format": lambda: program(flink, traffic, layout, restore, "--change=state-format"),
-        }
-    for setting, start in changes.items():
-        with start() as job:
-            assert setting in job.first_failure()
+    if layout == "per_key":  # The layouts share the other checks.
+        with command(flink, traffic, "sharded", restore) as job:
+            assert job.wait_for_exit() == 1
+            assert "written with --layout per_key" in job.client.output()
+    else:
+        for cause, start in {
+            "layout was sharded": lambda: command(flink, traffic, "per_key", restore),
+            "key was ['event_id']": lambda: command(flink, traffic, layout, restore, key="--key=amount"),
+            "key_version was None": lambda: command(flink, traffic, layout, restore, "--key-version=2"),
+            "shards was": lambda: command(flink, traffic, layout, restore, "--shards=100"),
+            "state format was 1": lambda: program(flink, traffic, layout, restore, "--change=state-format"),
+        }.items():
+            with start() as job:
+                assert cause in job.first_failure()
     assert len(traffic.received()) == len(known)
     with command(flink, traffic, layout, restore) as job:
         job.wait_for("the retries came out", traffic.has_come_out)

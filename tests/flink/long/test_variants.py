@@ -1,0 +1,106 @@
+"""Less usual settings and recipes from the manual."""
+
+import contextlib
+import json
+import sqlite3
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+from confluent_kafka import Consumer, TopicPartition
+
+from cluster.jobs import KAFKA_COMMAND, Job
+from cluster.traffic import Message, Traffic, new_event, now_ms
+from tests.flink.checker import check
+from tests.flink.steps import LATENESS, OPTIONS, command, crash, events, outputs, table_flags, table_rows
+
+
+def test_replaying_the_late_topic_recovers_records_and_doubles_none(flink, kafka, postgres, traffic):
+    table = table_flags(postgres, traffic)
+    retried, never_seen = events(age=LATENESS - 1), events(age=3600)
+    with command(flink, traffic, "sharded", *table) as job:
+        outputs(job, traffic, retried)
+        job.wait_for("the retries were late", lambda: outputs(job, traffic, retried) == {"late"})
+        assert outputs(job, traffic, never_seen * 2) == {"late"}
+    replay = [
+        traffic.flags()[0],
+        f"--topic={traffic.topic_of('late')}",
+        "--key=event_id",
+        "--time=created_at",
+    ]
+    with Job(
+        flink, [*KAFKA_COMMAND, *replay, "--allowed-lateness=3650d", "--discard=late,invalid", *table]
+    ) as job:
+        job.wait_for("it wrote them all", lambda: sum(job.metrics("sql_written")) == 200)
+    ids = Counter(row["event_id"].encode() for row in table_rows(postgres, traffic))
+    assert ids == Counter(message.key for message in retried + never_seen)
+
+
+def test_rows_stay_a_lifetime_apart_through_a_crash(flink, postgres, traffic, layout):
+    def beats(start):
+        """Fifty keys, each every 50 ms for a second. With no Kafka key, a replay mixes them afresh."""
+        times = [(key, start + 50 * beat) for beat in range(20) for key in range(50)]
+        return [Message(None, json.dumps({"event_id": k, "created_at": at}).encode(), at) for k, at in times]
+
+    flags = ["--lifetime=0.2s", "--allowed-lateness=10m", "--checkpointing_interval=5000"]
+    with command(flink, traffic, layout, *flags, *table_flags(postgres, traffic)) as job:
+        outputs(job, traffic, beats(now_ms() - 2000))
+        job.wait_for_checkpoint()
+        outputs(job, traffic, beats(now_ms() - 1000))
+        crash(job, traffic, flink.kill_python_workers)
+    kept = defaultdict(list)
+    for row in table_rows(postgres, traffic):
+        kept[row["event_id"]].append(row["created_at"])
+    assert len(kept) == 50
+    for times in kept.values():
+        assert len(times) >= 4  # Each row hides less than 0.4 s of the two seconds.
+        assert all(later - earlier >= 200 for earlier, later in pairwise(sorted(times)))
+
+
+def test_an_unwritable_row_goes_to_the_invalid_topic(flink, traffic, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "events.db")) as database:
+        database.execute(
+            "CREATE TABLE events (format, key_hash, occurrence, event_time,"
+            " record CHECK (length(record) < 100), PRIMARY KEY (key_hash, occurrence))"
+        )
+        table = [f"--output-db=sqlite:///{tmp_path}/events.db", "--output-table=events"]
+        with command(flink, traffic, "sharded", *table) as job:
+            large = new_event(amount=10**50)
+            traffic.send([*events(), large])
+            (refused,) = job.wait_for(
+                "it failed", lambda: [r for r in traffic.received() if r.output == "invalid"]
+            )
+            job.wait_for("the rest were written", lambda: sum(job.metrics("sql_written")) == 100)
+        assert database.execute("SELECT count(*) FROM events").fetchone() == (100,)
+    assert refused.message.value == large.value
+    assert dict(refused.message.headers)["dedup-reason"] == b"unwritable"
+
+
+def test_content_a_group_and_append_times(flink, kafka):
+    flags = [
+        "--content",
+        "--ignore=attempt",
+        "--allowed-lateness=1m",
+        "--max-keys=1000",
+        "--group-id=readers",
+    ]
+    with (
+        contextlib.closing(Traffic(kafka, 1, {"message.timestamp.type": "LogAppendTime"})) as traffic,
+        Job(flink, [*KAFKA_COMMAND, *traffic.flags(), *flags, *OPTIONS]) as job,
+        contextlib.closing(Consumer({"bootstrap.servers": kafka.address, "group.id": "readers"})) as group,
+    ):
+        assert outputs(job, traffic, [Message(None, b'{"a": 1, "attempt": 1}', 1)]) == {"unique"}
+        assert outputs(job, traffic, [Message(None, b'{"attempt": 2, "a": 1}', 1)]) == {"duplicates"}
+        partition = [TopicPartition(traffic.topic, 0)]
+        job.wait_for("it committed", lambda: group.committed(partition, 10)[0].offset == 2)
+
+
+def test_keys_in_rocksdb_survive_a_crash(flink, traffic):
+    storage = (flink.folder / "rocksdb").as_uri()
+    flags = ["--state_backend=rocksdb", f"--state_backend_storage_path={storage}", "--allowed-lateness=10m"]
+    with command(flink, traffic, "per_key", *flags) as job:
+        known = events()
+        outputs(job, traffic, known)
+        job.wait_for_checkpoint()
+        crash(job, traffic, flink.kill_python_workers)
+        assert outputs(job, traffic, known) == {"duplicates"}
+    check(traffic, 600, replays=True)
