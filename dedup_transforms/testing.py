@@ -17,6 +17,7 @@ from apache_beam.transforms.window import TimestampedValue
 from apache_beam.utils.timestamp import Timestamp
 
 from dedup_transforms.beam.unpacking import Outputs
+from dedup_transforms.core.ladder import TIMER_STEP
 from dedup_transforms.core.times import TimeReader
 
 __all__ = ["run_stream", "watermark"]
@@ -32,7 +33,7 @@ class _Watermark:
 
 def watermark(time: float | str | datetime) -> _Watermark:
     """A step that moves the watermark to a time: seconds since 1970, ISO 8601 text or a `datetime`."""
-    return _Watermark(Timestamp(micros=TimeReader("s").read(time)))
+    return _Watermark(Timestamp(micros=TimeReader("s").read(time) // TIMER_STEP * TIMER_STEP))
 
 
 def run_stream(transform: beam.PTransform, steps: Iterable[Any]) -> Any:

@@ -45,7 +45,7 @@ def main() -> None:
             # The windows must allow more lateness than the deduplication, or they drop what it let through.
             | beam.WindowInto(
                 FixedWindows(60),
-                allowed_lateness=2 * LATENESS,
+                allowed_lateness=LATENESS + 60,
                 trigger=AfterWatermark(late=beam.trigger.AfterCount(1)),
                 accumulation_mode=AccumulationMode.ACCUMULATING,
             )

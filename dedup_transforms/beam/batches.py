@@ -25,7 +25,7 @@ _BATCH: Final = b"b"
 
 class _PackBatches(Packer):
     def process(self, element: Any, whole: Any = beam.DoFn.WindowedValueParam) -> Iterator[Any]:
-        stamp, window = whole.timestamp_micros, self.encode_window(whole.windows[0])
+        stamp, window = whole.timestamp_micros, self.encode_windows(whole.windows)
         if not isinstance(element, pa.RecordBatch | pa.Table):
             message = f"expected an Arrow RecordBatch or Table, not {type(element).__name__}"
             yield self.invalid(element, stamp, BadRecord("unparseable", message))
@@ -37,12 +37,12 @@ class _PackBatches(Packer):
             stamps = self.times_from(np.full(batch.num_rows, stamp, np.int64))
             reading = read_batch(keys, clock, batch, wall_clock(), stamps, parse)
             for position, problem in reading.problems.items():
-                yield self.invalid(_as_kind(kind, batch.take([position])), stamp, problem)
+                yield self.invalid(_as_kind(kind, _take(batch, [position])), stamp, problem)
             for shard, chosen in split_by_shard(reading.rows, self.shards):
                 positions = reading.valid[chosen]
                 # Rows that go on to their own keys must travel apart.
                 groups = positions.reshape(-1, 1) if self.sends_keys else [positions]
-                items = [(_serialize(batch.take(group)) + kind, stamp, window) for group in groups]
+                items = [(_serialize(_take(batch, group)) + kind, stamp, window) for group in groups]
                 yield self.pack(shard, reading, chosen, items, stamp)
 
 
@@ -58,7 +58,7 @@ class _UnpackBatches(Unpack):
             mask, wanted = wanted[: batch.num_rows], wanted[batch.num_rows :]
             if mask.any():
                 yield windowed_value.create(
-                    _as_kind(encoded[-1:], batch.filter(mask)), stamp, self.windows(window)
+                    _as_kind(encoded[-1:], _take(batch, np.flatnonzero(mask))), stamp, self.windows(window)
                 )
 
 
@@ -71,6 +71,13 @@ class DeduplicateBatches(DeduplicateEvents):
 
     _packer = _PackBatches
     _unpack = _UnpackBatches
+
+
+def _take(batch: pa.RecordBatch, positions: Any) -> pa.RecordBatch:
+    try:
+        return batch.take(positions)
+    except pa.ArrowNotImplementedError:  # Arrow can slice every type, but can't yet take from some
+        return pa.concat_batches([batch.slice(position, 1) for position in positions])
 
 
 def _serialize(batch: pa.RecordBatch) -> bytes:

@@ -94,7 +94,8 @@ class DeduplicateEvents(beam.PTransform):
         self._lateness = None if allowed_lateness is None else self._rules.lateness
         if layout not in ("sharded", "per_key"):
             raise ValueError(f'layout must be "sharded" or "per_key", not {brief(layout)}')
-        if layout == "per_key" and max_keys is not None:
+        self._per_key = layout == "per_key"
+        if self._per_key and max_keys is not None:
             raise ValueError('max_keys caps the memory of layout="sharded": leave one of the two out')
         if not isinstance(key_version, str | int | None):
             raise TypeError(f"key_version must be text or a whole number, not {brief(key_version)}")
@@ -112,9 +113,8 @@ class DeduplicateEvents(beam.PTransform):
         if ladder is None and rules.max_keys is not None and self._readers.clock.event_time is None:
             raise ValueError("max_keys forgets the oldest keys, so it needs times: give event_time")
 
-        per_key = self._stored_settings["layout"] == "per_key"
-        packs, invalid = run_packer(source, self._packer(source, self._readers, self._shards, per_key))
-        if per_key:
+        packs, invalid = run_packer(source, self._packer(source, self._readers, self._shards, self._per_key))
+        if self._per_key:
             judged = run_per_key(packs, Gate(rules, ladder, self._shards, self._stored_settings))
         else:
             if rules.max_keys is not None:

@@ -1,4 +1,4 @@
-"""The two things that Beam offers no public way to do. Tests fail if a new Beam changes either."""
+"""Two things that Beam offers no public way to do. Tests fail if a new Beam changes either."""
 
 import apache_beam as beam
 from xxhash import xxh3_64_hexdigest

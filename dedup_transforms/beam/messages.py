@@ -5,7 +5,7 @@ from typing import Final
 import msgspec
 
 Item = tuple[bytes, int, bytes]
-"""An encoded element, its timestamp in microseconds, and its encoded window (empty for the global one)."""
+"""An encoded element, its timestamp in microseconds, and its encoded windows (empty for the global one)."""
 
 Judged = tuple[bytes, list[Item]]
 """A verdict for each record, and the items that hold those records."""

@@ -8,6 +8,7 @@ from typing import Any, Final
 
 import apache_beam as beam
 import numpy as np
+from apache_beam.options.pipeline_options import TypeOptions
 from apache_beam.transforms.window import GlobalWindow, GlobalWindows, SlidingWindows
 from apache_beam.typehints.row_type import RowTypeConstraint
 from apache_beam.utils import windowed_value
@@ -45,6 +46,8 @@ class Packer(beam.DoFn):
     """Gives `(shard, encoded pack)` pairs and invalid rows, both in the global window."""
 
     def __init__(self, source: beam.PCollection, readers: Readers, shards: int, sends_keys: bool) -> None:
+        if source.pipeline.options.view_as(TypeOptions).runtime_type_check:
+            raise ValueError("turn runtime_type_check off: its wrappers drop what these transforms emit")
         windows = source.windowing.windowfn
         if isinstance(windows, SlidingWindows) and windows.size > windows.period:
             raise ValueError(
@@ -54,10 +57,10 @@ class Packer(beam.DoFn):
         self.shards = shards
         self.sends_keys = sends_keys
         self._bounded = source.is_bounded
-        self._window_coder = None if isinstance(windows, GlobalWindows) else windows.get_window_coder()
+        self._window_coder = windows_coder(source.windowing)
 
-    def encode_window(self, window: Any) -> bytes:
-        return b"" if self._window_coder is None else bytes(self._window_coder.encode(window))
+    def encode_windows(self, windows: Any) -> bytes:
+        return b"" if self._window_coder is None else bytes(self._window_coder.encode(windows))
 
     def times_from(self, stamps: NDArray[np.int64]) -> NDArray[np.int64] | None:
         """The elements' timestamps as event times, if there is no other."""
@@ -104,11 +107,12 @@ class PackElements(Packer):
             # No output could carry it, so the message does.
             problem = BadRecord("unencodable", f"Beam's {self._coder} can't encode {element!a}: {error}")
             return [self.invalid(None, whole.timestamp_micros, problem)]
-        self._elements.append(element)
+        # It is read later, and some sources fill one dict again and again.
+        self._elements.append(element.copy() if type(element) is dict else element)
         self._encoded.append(encoded)
         self._stamps.append(whole.timestamp_micros)
         if self._window_coder is not None:
-            self._windows.append(self.encode_window(whole.windows[0]))
+            self._windows.append(self.encode_windows(whole.windows))
         self._room -= len(encoded) + _BYTES_PER_RECORD
         return None if self._room > 0 else self.finish_bundle()
 
@@ -123,6 +127,8 @@ class PackElements(Packer):
         reading = self.read(records, self.times_from(stamps), unparseable)
         for position, problem in reading.problems.items():
             yield self.invalid(elements[position], int(stamps[position]), problem)
+        if self.readers.keys and self.readers.keys.compares_nothing(reading.rows):
+            warn("compare", "The fields of compare are all missing or null. Check their names.")
         for shard, chosen in self.split(reading):
             positions, own_stamps = reading.valid[chosen].tolist(), stamps[reading.valid[chosen]]
             own_windows = map(windows.__getitem__, positions) if windows else repeat(b"")
@@ -170,6 +176,13 @@ def element_coder(source: beam.PCollection) -> beam.coders.Coder:
     return beam.coders.registry.get_coder(source.element_type or Any)
 
 
+def windows_coder(windowing: beam.Windowing) -> beam.coders.Coder | None:
+    """None for the global window. An element of a user's own WindowFn can be in several."""
+    if isinstance(windowing.windowfn, GlobalWindows):
+        return None
+    return beam.coders.TupleSequenceCoder(windowing.windowfn.get_window_coder())
+
+
 def run_packer(source: beam.PCollection, packer: Packer) -> tuple[beam.PCollection, beam.PCollection]:
     """Returns the packs and the invalid rows."""
     outputs = source | "Pack" >> beam.ParDo(packer).with_output_types(Any).with_outputs(
@@ -177,9 +190,9 @@ def run_packer(source: beam.PCollection, packer: Packer) -> tuple[beam.PCollecti
     )
     packs, invalid = outputs.packs, outputs[_INVALID]
     packs.element_type = beam.typehints.KV[int, bytes]
-    given = source.element_type
-    has_schema = isinstance(given, RowTypeConstraint) or RowTypeConstraint.from_user_type(given)
-    element = beam.typehints.Optional[given] if has_schema else Any
+    # Under any other coder an element may break its own type hints, as invalid ones often do.
+    has_schema = isinstance(element_coder(source), beam.coders.RowCoder)
+    element = beam.typehints.Optional[source.element_type] if has_schema else Any
     invalid.element_type = RowTypeConstraint.from_fields(
         [("element", element), ("msg", str), ("stack", str), ("reason", str)]
     )

@@ -10,7 +10,7 @@ from apache_beam.utils import windowed_value
 
 from dedup_transforms.beam.internals import with_windowing
 from dedup_transforms.beam.messages import Judged
-from dedup_transforms.beam.packing import GLOBAL, element_coder
+from dedup_transforms.beam.packing import GLOBAL, element_coder, windows_coder
 from dedup_transforms.beam.reporting import count
 from dedup_transforms.core.rules import CONFLICTS, DUPLICATES, LATE, UNIQUE, Verdict
 
@@ -22,7 +22,9 @@ class Outputs(dict[str, beam.PCollection]):
 
     def __getattr__(self, name: str) -> beam.PCollection:
         if name not in self:
-            raise AttributeError(f"there is no output {name!r}; the outputs are {', '.join(self)}")
+            raise AttributeError(
+                f"pick one of the outputs ({', '.join(self)}) to go on with; none is {name!r}"
+            )
         return self[name]
 
 
@@ -36,8 +38,7 @@ class Unpack(beam.DoFn):
         self.verdict = verdict
         self._selector = bytes(byte == verdict for byte in range(256))
         self._coder = element_coder(source)
-        windows = windowing.windowfn
-        self._window_coder = None if isinstance(windows, GlobalWindows) else windows.get_window_coder()
+        self._window_coder = windows_coder(windowing)
 
     def process(self, judged: Judged) -> Iterable[Any]:
         verdicts, items = judged
@@ -51,7 +52,7 @@ class Unpack(beam.DoFn):
         return map(windowed_value.create, elements, stamps, restored)
 
     def windows(self, encoded: bytes) -> tuple[Any, ...]:
-        return GLOBAL if self._window_coder is None else (self._window_coder.decode(encoded),)
+        return GLOBAL if self._window_coder is None else tuple(self._window_coder.decode(encoded))
 
 
 def run_unpackers(

@@ -5,6 +5,7 @@ There is no timer: a lone call goes at once, and those that arrive meanwhile mak
 
 import asyncio
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from dedup_transforms.content.store import (
@@ -32,7 +33,7 @@ class _Call(NamedTuple):
 class AsyncContentDeduplicator:
     """`ContentDeduplicator` for one event loop, where concurrent calls share round trips to Redis.
 
-    At most `max_pending` calls are queued, and more wait for room. A call that is cancelled marks nothing.
+    At most `max_pending` calls are queued, and more wait for room. A cancelled call gives its message back.
     """
 
     def __init__(
@@ -48,9 +49,10 @@ class AsyncContentDeduplicator:
         check_count(max_pending, "max_pending")
         self._loop: asyncio.AbstractEventLoop
         self._store = open_store(lifetime, namespace, redis, expiry, clock, lambda: self._loop)
-        self._blocks = redis is not None
+        # One thread, so that a release waits for a claim whose caller has been cancelled.
+        self._thread = None if redis is None else ThreadPoolExecutor(1)
         self._queue: asyncio.Queue[_Call] = asyncio.Queue(max_pending)
-        self._abandoned: set[bytes] = set()  # won for callers who had stopped waiting
+        self._abandoned: set[bytes] = set()  # won, and handed to no caller
         self._worker: asyncio.Task[None] | None = None
 
     async def is_new(self, message: Any) -> bool:
@@ -78,9 +80,9 @@ class AsyncContentDeduplicator:
     async def aclose(self) -> None:
         """Answers the calls that are queued, and closes the connections that were opened for a URL."""
         while self._worker and not self._worker.done():
-            await asyncio.shield(self._worker)
+            await asyncio.wait([self._worker])
         try:
-            await self._release_abandoned()
+            await self._run(self._release_abandoned)
         finally:
             await self._run(self._store.close)
 
@@ -118,7 +120,8 @@ class AsyncContentDeduplicator:
         while self._abandoned or not self._queue.empty():
             calls = [self._queue.get_nowait() for _ in range(self._queue.qsize())]
             try:
-                await self._release_abandoned()
+                if self._abandoned:
+                    await self._run(self._release_abandoned)
                 await self._answer([call for call in calls if not call.answer.done()])
             except Exception as error:
                 for call in calls:
@@ -128,20 +131,34 @@ class AsyncContentDeduplicator:
                     return  # what is still abandoned is released before the next batch
 
     async def _answer(self, calls: list[_Call]) -> None:
-        won = await self._run(self._store.claim, [each for call in calls for each in call.fingerprints])
-        for call in calls:
-            if not call.answer.done():
-                call.answer.set_result(call.shape(take_winners(call.messages, call.fingerprints, won)))
-        self._abandoned |= won
+        await self._run(self._claim, [each for call in calls for each in call.fingerprints])
+        while calls:
+            handed_out: set[bytes] = set()
+            copies = []
+            for call in calls:
+                if not handed_out.isdisjoint(call.fingerprints):
+                    copies.append(call)
+                elif not call.answer.done():
+                    handed_out.update(self._abandoned.intersection(call.fingerprints))
+                    winners = take_winners(call.messages, call.fingerprints, self._abandoned)
+                    call.answer.set_result(call.shape(winners))
+            if calls := copies:
+                await asyncio.sleep(0)  # winners wake first, and a cancelled one gives its message back
 
-    async def _release_abandoned(self) -> None:
+    def _claim(self, fingerprints: list[bytes]) -> None:
+        self._abandoned.update(self._store.claim(fingerprints))
+
+    def _release_abandoned(self) -> None:
         if abandoned := set(self._abandoned):
-            await self._run(self._store.release, abandoned)
-            self._abandoned -= abandoned
+            self._store.release(abandoned)
+            self._abandoned.difference_update(abandoned)
 
-    async def _run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    async def _run(self, function: Callable[..., None], *arguments: Any) -> None:
         self._loop = asyncio.get_running_loop()
-        return await asyncio.to_thread(function, *arguments) if self._blocks else function(*arguments)
+        if self._thread is None:
+            function(*arguments)
+        else:
+            await self._loop.run_in_executor(self._thread, function, *arguments)
 
 
 def _for_caller(error: Exception, messages: list[Any]) -> Exception:

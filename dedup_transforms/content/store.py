@@ -46,6 +46,10 @@ def open_store(
         raise ValueError('lifetime must be a duration such as "10m", not None')
     if not isinstance(namespace, str) or not namespace:
         raise ValueError(f"namespace must be text that is not empty, not {brief(namespace)}")
+    if redis is None and "://" in namespace:
+        raise ValueError("namespace looks like a URL: to use Redis, pass the URL as redis=")
+    if clock is not None and not callable(clock):
+        raise TypeError(f"clock must be a function that returns seconds, not {brief(clock)}")
     if redis is None:
         return Receipts(rules, namespace, time.time if clock is None else clock)
     if clock is not None:

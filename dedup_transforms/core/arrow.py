@@ -1,7 +1,8 @@
 """Reading keys and times from an Arrow record batch. A row is read as a mapping of its columns."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from dedup_transforms.core.columns import Column, Reading, read_columns
 from dedup_transforms.core.fields import Field
 from dedup_transforms.core.reading import EventTimeReader, Function, KeyReader, parse_record
+
+_UNCONVERTIBLE: Final = (pa.ArrowException, ValueError, OverflowError, KeyError)
 
 
 def read_batch(
@@ -24,20 +27,20 @@ def read_batch(
     local_times = clock is not None and clock.times.zone is not None
 
     def column(name: Field) -> Column | None:
-        if parse is not None or name not in batch.schema.names:
+        if parse is not None or name not in columns.names:
             return None
-        values = batch.column(batch.schema.names.index(name))
+        values = batch.column(columns.names.index(name))
+        if pa.types.is_dictionary(values.type):
+            values = values.dictionary_decode()
         kind = values.type
-        if pa.types.is_timestamp(kind) and local_times and kind.tz is None:
-            return list(values.cast(pa.timestamp("us"), safe=False).to_pylist())
-        if pa.types.is_dictionary(kind):
-            values, kind = values.dictionary_decode(), kind.value_type
         is_number = pa.types.is_integer(kind) or pa.types.is_float64(kind)
-        if is_number and values.null_count:
-            return columns[name]  # NumPy would turn the integers to floats
         is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
-        plain = is_number or is_text or pa.types.is_timestamp(kind)
-        return np.asarray(values.to_numpy(zero_copy_only=False)) if plain else None
+        is_instant = pa.types.is_timestamp(kind) and not (local_times and kind.tz is None)
+        # NumPy would turn integers with nulls into floats.
+        if is_text or is_instant or (is_number and not values.null_count):
+            with suppress(*_UNCONVERTIBLE):
+                return np.asarray(values.to_numpy(zero_copy_only=False))
+        return None if pa.types.is_timestamp(kind) else columns[name]
 
     def record(position: int) -> Any:
         row = _Row(columns, position)
@@ -67,13 +70,26 @@ class _Columns(dict[Field, list[Any]]):
         if name not in self.names:
             raise KeyError(name)
         array = self.batch.column(self.names.index(name))
-        if pa.types.is_timestamp(array.type) and array.type.unit == "ns":
-            coarse = array.cast(pa.timestamp("us", array.type.tz), safe=False).to_pylist()
-            exact = array.cast(pa.int64()).to_pylist()
-            self[name] = [Timestamp(n) if n and n % 1000 else t for t, n in zip(coarse, exact, strict=True)]
-        else:
-            self[name] = array.to_pylist()
+        try:
+            self[name] = _to_python(array)
+        except _UNCONVERTIBLE:
+            self[name] = [_cell(array, position) for position in range(len(array))]
         return self[name]
+
+
+def _cell(array: pa.Array, position: int) -> Any:
+    try:
+        return _to_python(array.slice(position, 1))[0]
+    except _UNCONVERTIBLE as error:
+        return error  # raised for the row, if it reads this cell
+
+
+def _to_python(array: pa.Array) -> list[Any]:
+    if not (pa.types.is_timestamp(array.type) and array.type.unit == "ns"):
+        return list(array.to_pylist(maps_as_pydicts="strict"))
+    coarse = array.cast(pa.timestamp("us", array.type.tz), safe=False).to_pylist()
+    exact = array.cast(pa.int64()).to_pylist()
+    return [Timestamp(n) if n and n % 1000 else t for t, n in zip(coarse, exact, strict=True)]
 
 
 class _Row(Mapping[str, Any]):
@@ -82,7 +98,10 @@ class _Row(Mapping[str, Any]):
         self._position = position
 
     def __getitem__(self, name: str) -> Any:
-        return self._columns[name][self._position]
+        value = self._columns[name][self._position]
+        if isinstance(value, Exception):
+            raise ValueError(f"the column {name!r} holds a value that Python can't: {value}")
+        return value
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._columns.names)

@@ -16,7 +16,7 @@ from dedup_transforms.core.keys import TEXT_TAG, encode_key, fingerprint
 from dedup_transforms.core.ledger import make_rows
 from dedup_transforms.core.reading import EventTimeReader, KeyReader
 from dedup_transforms.core.table import Rows
-from dedup_transforms.core.times import LATEST, NANOS_PER_UNIT, NEVER, TimeReader, guess_unit
+from dedup_transforms.core.times import EARLIEST, LATEST, NANOS_PER_UNIT, NEVER, TimeReader, guess_unit
 
 Column = list[Any] | NDArray[Any]
 
@@ -126,7 +126,12 @@ def _read_times(
             values = numbers
     if isinstance(values, np.ndarray):
         if values.dtype.kind == "M":
-            return values.astype("datetime64[us]").astype(np.int64)  # NaT is NEVER
+            earliest, latest = (
+                np.datetime64(end, "us").astype("datetime64[s]") for end in (EARLIEST, LATEST)
+            )
+            seconds = values.astype("datetime64[s]")  # the widest range; NaT is in none
+            micros = values.astype("datetime64[us]").astype(np.int64)
+            return np.where((earliest <= seconds) & (seconds <= latest), micros, NEVER)
         if (times := _read_numbers(values, clock.times)) is not None:
             return times
         values = values.tolist()

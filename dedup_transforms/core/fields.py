@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, Final
 
 Field = str | int
@@ -27,19 +28,39 @@ def get_field(record: Any, name: Field) -> Any:
 
 
 def members(record: Any) -> Mapping[Any, Any] | None:
-    """Returns all of a record's named fields, or None for a value that has none."""
+    """Returns all of a record's named fields, or None for a value that is more, or less, than named fields.
+
+    A record whose class can carry meaning has the class's name under None: Paid(7) is not Refunded(7).
+    """
     if isinstance(record, Mapping):
         return record
+    kind = type(record)
+    if isinstance(record, SimpleNamespace) or (kind.__name__ == "Row" and hasattr(record, "as_dict")):
+        return dict(vars(record))
     if _is_protobuf(record):
-        return {field.name: _from_protobuf(field, value) for field, value in record.ListFields()}
-    if isinstance(record, tuple) and hasattr(record, "_fields"):
-        return dict(zip(record._fields, record, strict=True))
-    if dataclasses.is_dataclass(record):
-        return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-    if callable(record) or isinstance(record, str | bytes | tuple | list):
+        named = {field.name: _from_protobuf(field, value) for field, value in record.ListFields()}
+    elif isinstance(record, tuple) and hasattr(record, "_fields"):
+        named = dict(zip(record._fields, record, strict=True))
+        if kind.__name__.startswith("BeamSchema_"):  # what a Row becomes in a shuffle
+            return named
+    elif dataclasses.is_dataclass(record):
+        named = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    elif not (named := _attributes(record)):
         return None
-    # An object with no attributes keeps its value elsewhere, and must not equal all others of its kind.
-    return getattr(record, "__dict__", None) or None
+    return {**named, None: kind.__name__}
+
+
+def _attributes(record: Any) -> dict[str, Any]:
+    """The attributes of an object that is nothing else, as the copy protocol tells; otherwise none."""
+    if callable(record) or isinstance(record, str | bytes | tuple | list):
+        return {}
+    _, arguments, state, items, pairs = (*record.__reduce_ex__(2), None, None, None)[:5]
+    if arguments != (type(record),) or items or pairs:
+        return {}
+    parts = state if isinstance(state, tuple) else (state,)  # a class with slots has two
+    if not all(isinstance(part, dict | None) for part in parts):
+        return {}
+    return {name: value for part in parts for name, value in (part or {}).items()}
 
 
 def without(record: Any, name: Field) -> Any:
@@ -49,8 +70,8 @@ def without(record: Any, name: Field) -> Any:
         named = dict(enumerate(record))
     if named is None:
         return record
-    if _slot(record, named, name) in named:
-        return {slot: value for slot, value in named.items() if slot != _slot(record, named, name)}
+    if (unwanted := _slot(record, named, name)) in named:
+        return {slot: value for slot, value in named.items() if slot != unwanted}
     if isinstance(name, str):
         for dot in re.finditer(r"\.", name):
             parent, rest = _slot(record, named, name[: dot.start()]), name[dot.end() :]
@@ -61,9 +82,9 @@ def without(record: Any, name: Field) -> Any:
 
 def _slot(record: Any, named: Mapping[Any, Any], name: Field) -> Any:
     index = _as_index(name)
-    if index is None or not isinstance(record, tuple | list) or not -len(named) <= index < len(named):
+    if index is None or not isinstance(record, tuple | list) or not -len(record) <= index < len(record):
         return name
-    return list(named)[index]
+    return list(named)[index % len(record)]
 
 
 def _member(record: Any, name: Field) -> Any:

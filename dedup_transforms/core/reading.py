@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 from dedup_transforms.core.errors import BadRecord, Reason, brief
 from dedup_transforms.core.fields import MISSING, Field, get_field, without
 from dedup_transforms.core.keys import CONTENT, TEXT_TAG, Content, encode_content, encode_key
+from dedup_transforms.core.table import DIGEST, Rows
 from dedup_transforms.core.times import DurationLike, TimeReader, read_duration, show_duration, show_time
 
 Function = Callable[[Any], Any]
@@ -47,10 +48,11 @@ class KeyReader:
             if self.key is CONTENT:
                 return self._encode_content(record)
             value = self.key(record)
-            # A tuple from a function is its key fields: (None, None) must not match every other such key.
-            return _encode_parts(value, range(len(value))) if type(value) is tuple else _encode_present(value)
+            if isinstance(value, tuple | list):  # key fields, so that (None, None) matches nothing
+                return _encode_parts(tuple(value), range(len(value)))
+            return _encode_present(value)
         except Exception as error:
-            raise _as_bad_record(error, "bad_key", "the key can't be read") from _cause(error)
+            raise as_bad_record(error, "bad_key", "the key can't be read") from _cause(error)
 
     def read_digest(self, record: Any) -> int:
         """A signed 64-bit digest of what `compare` names; 0 when it is off."""
@@ -65,8 +67,14 @@ class KeyReader:
             else:
                 encoded = encode_content(self.compare(record))
         except Exception as error:
-            raise _as_bad_record(error, "bad_payload", "the payload can't be compared") from _cause(error)
+            raise as_bad_record(error, "bad_payload", "the payload can't be compared") from _cause(error)
         return xxh3_64_intdigest(encoded) - 2**63
+
+    def compares_nothing(self, rows: Rows) -> bool:
+        """Whether there are rows, and none had a value in any field of `compare`."""
+        if not isinstance(self.compare, tuple) or not len(rows):
+            return False
+        return bool((rows[:, DIGEST] == self.read_digest({})).all())
 
     def describe(self) -> dict[str, str]:
         """The settings that give stored keys their meaning, as text that is the same in every process."""
@@ -88,7 +96,7 @@ class EventTimeReader:
     def __init__(
         self, event_time: Field | Function | None, times: TimeReader, max_future: DurationLike | None
     ) -> None:
-        if not (event_time is None or callable(event_time) or _is_field(event_time)):
+        if not (event_time is None or callable(event_time) or is_field(event_time)):
             raise TypeError(f"event_time must be a field name or a function, not {brief(event_time)}")
         if event_time is None and (times.unit or times.format or times.zone):
             raise ValueError("time_unit, time_format and timezone say how to read event_time: give it too")
@@ -106,8 +114,8 @@ class EventTimeReader:
                 raise BadRecord("missing_time", f"the time{_named(source)} is {_blank_word(value)}")
             time = self.times.read(value)
         except Exception as error:
-            raise _as_bad_record(error, "bad_time", "the time can't be read") from _cause(error)
-        if self.max_future is not None and time - now > self.max_future:
+            raise as_bad_record(error, "bad_time", "the time can't be read") from _cause(error)
+        if not self.is_plausible(time, now):
             raise self.too_far_ahead(time, value)
         return time
 
@@ -126,7 +134,7 @@ def parse_record(parse: Function, element: Any) -> Any:
     try:
         return parse(element)
     except Exception as error:
-        raise _as_bad_record(error, "unparseable", "the element can't be parsed") from _cause(error)
+        raise as_bad_record(error, "unparseable", "the element can't be parsed") from _cause(error)
 
 
 def _encode_present(value: Any, name: Field | None = None) -> bytes:
@@ -144,7 +152,7 @@ def _encode_parts(values: tuple[Any, ...], names: Sequence[Field]) -> bytes:
 
 
 def _named(source: Field | Function | None) -> str:
-    return f" field {source!r}" if _is_field(source) else ""
+    return f" field {source!r}" if is_field(source) else ""
 
 
 def _blank_word(value: Any) -> str:
@@ -153,7 +161,7 @@ def _blank_word(value: Any) -> str:
     return "null" if value is None else "NaN" if isinstance(value, float | Decimal) else "empty"
 
 
-def _as_bad_record(error: Exception, reason: Reason, what: str) -> BadRecord:
+def as_bad_record(error: Exception, reason: Reason, what: str) -> BadRecord:
     if isinstance(error, BadRecord):
         return error
     return BadRecord(reason, f"{what}: {type(error).__name__}: {error}")
@@ -163,13 +171,13 @@ def _cause(error: Exception) -> BaseException | None:
     return error.__cause__ if isinstance(error, BadRecord) else error
 
 
-def _is_field(name: Any) -> bool:
+def is_field(name: Any) -> bool:
     return isinstance(name, str | int) and not isinstance(name, bool) and name != ""
 
 
 def _read_fields(names: Any, setting: str, expected: str) -> tuple[Field, ...]:
     fields = tuple(names) if isinstance(names, list | tuple) else (names,)
-    if not fields or not all(map(_is_field, fields)):
+    if not fields or not all(map(is_field, fields)):
         raise TypeError(f"{setting} must be {expected}, not {brief(names)}")
     return fields
 

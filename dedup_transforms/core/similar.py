@@ -15,7 +15,7 @@ from dedup_transforms.core.errors import BadRecord, brief
 from dedup_transforms.core.fields import MISSING, Field, get_field
 from dedup_transforms.core.hamming import HammingIndex
 from dedup_transforms.core.keys import CONTENT
-from dedup_transforms.core.reading import Function, KeyReader, Selector
+from dedup_transforms.core.reading import Function, KeyReader, Selector, as_bad_record, is_field
 from dedup_transforms.core.rules import DUPLICATES, LATE, UNIQUE, Mark, Rules, Verdict
 from dedup_transforms.core.simhash import SIGNATURE_VERSION, signature
 from dedup_transforms.core.times import NEVER
@@ -165,7 +165,7 @@ class TextReader:
         label: Field | Function | None = None,
     ) -> None:
         for setting, source in (("text", text), ("label", label)):
-            if not (source is None or callable(source) or (type(source) in (str, int) and source != "")):
+            if not (source is None or callable(source) or is_field(source)):
                 raise TypeError(f"{setting} must be a field name or a function, not {brief(source)}")
         wrong = TypeError(f"within must be a field name, a list of them or a function, not {brief(within)}")
         if within is CONTENT:
@@ -185,7 +185,7 @@ class TextReader:
             value = _select(record, self._text)
             text = None if value is None else read_text(value)
         except Exception as error:
-            raise BadRecord("bad_key", f"the text can't be read: {type(error).__name__}: {error}") from error
+            raise as_bad_record(error, "bad_key", "the text can't be read") from error
         if not text:
             named = f" field {self._text!r}" if isinstance(self._text, str | int) else ""
             raise BadRecord("missing_key", f"the text{named} is missing, null or empty")
@@ -196,8 +196,7 @@ class TextReader:
         try:
             return dump_value(_select(record, self._label))
         except Exception as error:
-            message = f"the label can't be read: {type(error).__name__}: {error}"
-            raise BadRecord("bad_payload", message) from error
+            raise as_bad_record(error, "bad_payload", "the label can't be read") from error
 
     def describe(self) -> dict[str, str]:
         return {

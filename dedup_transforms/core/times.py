@@ -136,7 +136,7 @@ class TimeReader:
         on_ambiguous: Callable[[datetime], None] | None = None,
     ) -> None:
         self.unit = "us" if time_unit == "µs" else time_unit
-        if self.unit is not None and self.unit not in NANOS_PER_UNIT:
+        if self.unit is not None and self.unit not in list(NANOS_PER_UNIT):
             raise ValueError(f'time_unit must be "s", "ms", "us" or "ns", not {brief(time_unit)}')
         if time_format is not None:
             _check_format(time_format)

@@ -20,9 +20,11 @@ from apache_beam.transforms.periodicsequence import PeriodicImpulse
 from apache_beam.transforms.window import (
     FixedWindows,
     GlobalWindow,
+    IntervalWindow,
     Sessions,
     SlidingWindows,
     TimestampedValue,
+    WindowFn,
 )
 from google.protobuf import type_pb2
 
@@ -194,6 +196,52 @@ def test_schemas_survive(layout, as_rows, tmp_path):
     assert sorted(pq.read_table(tmp_path / "out")["amount"].to_pylist()) == [1, 2]
 
 
+def test_typed_records_that_break_their_hints_are_invalid():
+    payments = [Payment("a", "x", 1), Payment(None, "x", 1), Payment("b", "x", "oops")]
+    result = FN_API.batch(DeduplicateEvents("id", "amount"), payments)
+    assert (result["unique"], {row.element for row in result["invalid"]}) == (payments[:1], set(payments[1:]))
+
+
+def test_a_source_that_refills_one_dict():
+    def refill(_):
+        record = {}
+        for record["id"] in range(3):
+            yield record
+
+    assert len(FN_API.batch(beam.FlatMap(refill) | DeduplicateEvents("id"), [None])["unique"]) == 3
+
+
+class TwoWindows(FixedWindows):
+    def assign(self, context):
+        return [IntervalWindow(0, 10), IntervalWindow(5, 20)]
+
+    def to_runner_api_parameter(self, context):
+        return WindowFn.to_runner_api_parameter(self, context)
+
+
+def test_an_element_keeps_all_its_windows():
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        windowed = (
+            pipeline | beam.Create([1]) | beam.Map(TimestampedValue, 7) | beam.WindowInto(TwoWindows(10))
+        )
+        out = windowed | DeduplicateEvents(CONTENT)
+        assert_that(out.unique | beam.Map(where), equal_to([(7, 0), (7, 5)]))
+
+
+def test_a_misspelt_compare_field_is_warned_of(caplog):
+    FN_API.batch(DeduplicateEvents("id", compare="cents"), [{"id": 1, "cents": 1}])
+    assert "fields of compare" not in caplog.text
+    FN_API.batch(DeduplicateEvents("id", compare="cnets"), [{"id": 1, "cents": 1}])
+    assert "fields of compare" in caplog.text
+
+
+def test_batches_of_a_type_that_arrow_can_t_take_from(layout):
+    batch = pa.record_batch({"id": pa.array(["a", "b", "a", None], pa.string_view())})
+    result = FN_API.batch(DeduplicateBatches("id", layout=layout), [batch])
+    assert sorted(pa.concat_batches(result["unique"])["id"].to_pylist()) == ["a", "b"]
+    assert len(result["duplicates"]) == len(result["invalid"]) == 1
+
+
 def test_batches_go_from_parquet_to_parquet(tmp_path):
     table = pa.table(
         {
@@ -343,6 +391,13 @@ def test_wrong_inputs_fail_when_the_pipeline_is_built():
         beam.Pipeline() | beam.Create([1]) | beam.WindowInto(SlidingWindows(10, 5)) | DeduplicateEvents("id")
 
 
+def test_what_would_go_wrong_in_silence_is_refused():
+    with pytest.raises(ValueError, match="turn runtime_type_check off"):
+        beam.Pipeline(argv=["--runtime_type_check"]) | beam.Create([1]) | DeduplicateEvents("id")
+    with pytest.raises(AttributeError, match=r"pick one of the outputs \(unique"):
+        beam.Pipeline() | beam.Create([1]) | DeduplicateEvents("id") | beam.Map(print)
+
+
 def test_display_data_shows_the_settings():
     items = DisplayData.create_from(DeduplicateEvents("id", allowed_lateness=600)).items
     assert {"key": "['id']", "allowed_lateness": "10m"}.items() <= {i.key: i.value for i in items}.items()
@@ -357,7 +412,7 @@ def test_importing_the_package_does_not_import_beam():
 
 def test_run_stream_takes_any_transform():
     stamps = beam.Map(lambda x, t=beam.DoFn.TimestampParam: (x, float(t)))
-    steps = ["a", watermark("1970-01-01T00:01:00Z"), watermark(60), "b", TimestampedValue("c", 5)]
+    steps = ["a", watermark("1970-01-01T00:01:00Z"), watermark(60.0004), "b", TimestampedValue("c", 5)]
     assert run_stream(stamps, steps) == [("a", 0), ("b", 60), ("c", 5)]
     tagged = beam.Map(lambda n: beam.pvalue.TaggedOutput("odd", n) if n % 2 else n).with_outputs(
         "odd", main="even"

@@ -141,3 +141,37 @@ def test_closing_answers_what_is_queued_and_a_snapshot_carries_it_on():
             assert not await again.is_new("a")
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("turns", range(5))
+def test_a_cancelled_call_does_not_hide_a_waiting_copy(turns):
+    async def scenario(seen):
+        first, second = (asyncio.create_task(seen.is_new("a")) for _ in range(2))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        first.cancel()
+        assert (await asyncio.gather(first, second, return_exceptions=True)).count(True) == 1
+
+    run(scenario)
+
+
+def test_a_call_in_flight_when_the_loop_ends_marks_nothing(held_up, server):
+    url, reached, resume = held_up
+
+    async def consume():
+        async with AsyncContentDeduplicator("1h", redis=url) as seen:
+            try:
+                await seen.is_new("a")
+            finally:
+                asyncio.get_running_loop().call_later(0.05, resume.set)
+
+    async def main():
+        consumer = asyncio.create_task(consume())
+        await asyncio.to_thread(reached.wait)
+        return consumer
+
+    async def retry(seen):
+        assert await seen.is_new("a")
+
+    assert asyncio.run(main()).cancelled()
+    run(retry, redis=server.url)

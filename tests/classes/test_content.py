@@ -1,7 +1,7 @@
 import random
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 
 import pytest
 
@@ -27,7 +27,7 @@ def test_the_first_receipt_hides_its_copies_until_it_is_forgotten(url):
 
 
 def test_messages_are_compared_by_the_key_encoding(url):
-    distinct = [{"a": 1, "b": 2}, "é", 1, "1", True, None, "", [1, 2], [2, 1], 2**64, 2**64 + 1]
+    distinct = [{"a": 1, "b": 2}, "é", 1, "1", True, None, "", [1, 2], [2, 1], 2**64, 2**64 + 1, Order(1, 2)]
     with ContentDeduplicator("1h", redis=url) as seen:
         assert seen.filter(distinct) == distinct
         assert seen.filter([{"b": 2, "a": 1}, Order(1, 2), "é".encode(), 1.0]) == []
@@ -112,3 +112,13 @@ def test_memory_is_released_after_a_burst(clock):
 def test_wrong_settings_are_refused(settings, named):
     with pytest.raises((ValueError, TypeError), match=named):
         ContentDeduplicator(**{"lifetime": 1, **settings})
+
+
+def test_a_url_in_the_namespace_s_place_is_refused():
+    with pytest.raises(ValueError, match="pass the URL as redis="):
+        ContentDeduplicator("10m", "redis://127.0.0.1")
+
+
+def test_messages_of_different_classes_differ():
+    created, cancelled = (make_dataclass(name, ["order"])(1) for name in ("Created", "Cancelled"))
+    assert ContentDeduplicator("10m").filter([created, cancelled, created]) == [created, cancelled]

@@ -109,12 +109,22 @@ def test_other_types_and_values_past_a_limit_are_invalid(value):
 
 
 @pytest.mark.parametrize("record", [{}, {"id": None}, {"id": ""}, {"id": b""}, {"id": float("nan")}])
-@pytest.mark.parametrize("key", ["id", ["id", "x"], lambda r: r.get("id"), lambda r: (r.get("id"), r["x"])])
+@pytest.mark.parametrize(
+    "key",
+    [
+        "id",
+        ["id", "x"],
+        lambda r: r.get("id"),
+        lambda r: (r.get("id"), r["x"]),
+        lambda r: [1, r.get("id")],
+        lambda r: Pair(r.get("id")),
+    ],
+)
 def test_a_blank_key_or_key_field_is_invalid(key, record):
     assert reason(KeyReader(key), {**record, "x": 1}) == "missing_key"
 
 
-@pytest.mark.parametrize("value", ["a", "é", 0, False, [1, None], {"a": ""}])
+@pytest.mark.parametrize("value", ["a", "é", 0, False, [1, [None]], {"a": ""}])
 def test_a_name_a_list_and_a_function_give_the_same_key(value):
     readers = [KeyReader(key) for key in ("id", ["id"], lambda record: record["id"])]
     assert {reader.read_key({"id": value}) for reader in readers} == {encode_key(value)}
@@ -133,7 +143,33 @@ def test_fields_are_found_on_every_kind_of_record():
     for outer, inner in itertools.product(WRAPPERS, [*WRAPPERS, lambda v: type_pb2.Field(name=v)]):
         assert KeyReader("name.name").read_key(outer(inner("x"))) == b"sx"
         assert reason(KeyReader("name.other"), outer(inner("x"))) == "missing_key"
-        assert KeyReader(CONTENT).read_key(outer(inner("x"))) == encode_key({"name": {"name": "x"}})
+        content = KeyReader(CONTENT).read_key
+        assert content(outer(inner("x"))) == content(outer(inner("x"))) != content(outer(inner("y")))
+
+
+class Slotted:
+    __slots__ = ("__dict__", "kept")
+
+    def __init__(self, kept):
+        self.kept, self.same = kept, 0
+
+
+class Tagged(set):
+    def __init__(self, *members):
+        super().__init__(members)
+        self.tag = 0
+
+
+def test_content_misses_no_part_of_an_object():
+    content = KeyReader(CONTENT)
+    assert (
+        content.read_key(Row(name=1)) == content.read_key(SimpleNamespace(name=1)) == encode_key({"name": 1})
+    )
+    assert content.read_key(Order(1)) == encode_key({"name": 1, None: "Order"}) != content.read_key(Pair(1))
+    assert content.read_key(Slotted(1)) == encode_key({"kept": 1, "same": 0, None: "Slotted"})
+    assert (
+        reason(content, Tagged(1)) == reason(content, KeyError(1)) == reason(content, object()) == "bad_key"
+    )
 
 
 @pytest.mark.parametrize(
@@ -162,7 +198,7 @@ def test_a_method_is_not_a_field():
 
 def test_content_covers_protobuf_lists_and_maps():
     read = KeyReader(CONTENT).read_key
-    assert read(type_pb2.Type(oneofs=["a", "b"])) == encode_key({"oneofs": ["a", "b"]})
+    assert read(type_pb2.Type(oneofs=["a", "b"])) == encode_key({"oneofs": ["a", "b"], None: "Type"})
     first, second = struct_pb2.Struct(), struct_pb2.Struct()
     first.update({"a": 1, "b": "x"})
     second.update({"b": "x", "a": 1})
