@@ -5,7 +5,7 @@ holds back the watermark that fires those timers (see `Ladder.release_time`), an
 every key that could be gone.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, Final
 
 import apache_beam as beam
@@ -29,14 +29,10 @@ from dedup_transforms.core.times import NEVER, show_time
 
 
 class Gate(ShardFn):
-    def __init__(self, rules: Rules, ladder: Ladder | None, shards: int, settings: Mapping[str, str]) -> None:
-        super().__init__(ladder, shards, settings)
-        self.rules = rules
-
     def judge(self, pack: Pack, shard: Shard) -> Iterator[Any]:
         header = shard.header
         rows = rows_from_bytes(pack.rows, self.rules)
-        learned = self.rules.horizon(header.progress.learned)
+        learned = self.horizon(shard)
         horizon = max(learned, header.floor)
         late = rows[:, TIME] < horizon
         if late.any():
@@ -59,7 +55,7 @@ class Gate(ShardFn):
             yield beam.pvalue.TaggedOutput(SIDE, GlobalWindows.windowed_value((key, encode(records)), stamp))
 
     def after_tick(self, shard: Shard) -> bool:
-        self._cover_keys(shard, self.rules.horizon(shard.header.progress.learned))
+        self._cover_keys(shard, self.horizon(shard))
         return False
 
     def after_end(self, shard: Shard) -> None:

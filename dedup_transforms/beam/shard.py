@@ -16,6 +16,7 @@ from dedup_transforms.beam.internals import pin_transform_id
 from dedup_transforms.beam.messages import Pack, decode_pack, encode
 from dedup_transforms.beam.reporting import gauge, warn
 from dedup_transforms.core.ladder import END, END_OF_TIME, SWEEP, Ladder, Progress, Timers
+from dedup_transforms.core.rules import Rules
 from dedup_transforms.core.snapshot import check_settings
 from dedup_transforms.core.times import NEVER, SECOND, show_time
 
@@ -80,12 +81,16 @@ class ShardFn(beam.DoFn):
     WAITING = userstate.BagStateSpec("waiting", BytesCoder())
     TIMERS = userstate.TimerSpec("ladder", beam.TimeDomain.WATERMARK)
 
-    def __init__(self, ladder: Ladder | None, shards: int, settings: Mapping[str, str]) -> None:
+    def __init__(self, rules: Rules, ladder: Ladder | None, shards: int, settings: Mapping[str, str]) -> None:
         """`ladder` is None for bounded input. `settings` are those that the state must be restored with."""
+        self.rules = rules
         self.ladder = ladder
         self.shards = shards
         self.linger = 0
         self._settings = {**settings, "shards": str(shards)}
+
+    def horizon(self, shard: Shard) -> int:
+        return self.rules.horizon(shard.header.progress.learned)
 
     def judge(self, pack: Pack, shard: Shard) -> Iterable[Any]:
         raise NotImplementedError

@@ -56,7 +56,7 @@ class SplitLate(beam.PTransform):
     def expand(self, source: beam.PCollection) -> Any:  # Beam warns of any type but its own
         ladder = ladder_for(source, self._ladder, self._rules.lateness)
         packs, invalid = run_packer(source, _PackForAnyShard(source, self._readers, self._shards))
-        judged, _ = run_shards(packs, _JudgeLateness(self._rules, ladder, self._shards))
+        judged, _ = run_shards(packs, _JudgeLateness(self._rules, ladder, self._shards, {}))
         return Outputs(run_unpackers(judged, source, {"on_time": UNIQUE, "late": LATE}), invalid=invalid)
 
     def display_data(self) -> dict[str, Any]:
@@ -73,13 +73,9 @@ class _PackForAnyShard(PackElements):
 
 
 class _JudgeLateness(ShardFn):
-    def __init__(self, rules: Rules, ladder: Ladder | None, shards: int) -> None:
-        super().__init__(ladder, shards, {})
-        self._rules = rules
-
     def judge(self, pack: Pack, shard: Shard) -> Iterator[Judged]:
-        times = rows_from_bytes(pack.rows, self._rules)[:, TIME]
-        horizon = self._rules.horizon(shard.header.progress.learned)
+        times = rows_from_bytes(pack.rows, self.rules)[:, TIME]
+        horizon = self.horizon(shard)
         late = times < horizon
         report_late(times[late], horizon)
         yield np.where(late, LATE, UNIQUE).astype(np.uint8).tobytes(), pack.items
