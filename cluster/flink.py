@@ -24,7 +24,7 @@ _TASK_MANAGER = "org.apache.flink.runtime.taskexecutor.TaskManagerRunner"
 class Flink:
     def __init__(self, folder: Path, series: str, quick_start: bool = True) -> None:
         self.folder = folder
-        self._jars = flink_jars(series)
+        self.jars = flink_jars(series)
         self._quick_start = quick_start
         self._rest_port, self._job_port, self._expansion_port = free_port(), free_port(), free_port()
         self.job_endpoint = f"{HOST}:{self._job_port}"
@@ -83,21 +83,21 @@ class Flink:
         self.beam_args = [f"--job_endpoint={self.job_endpoint}", *self.worker_args]
 
     def start(self) -> None:
-        self._start("jobmanager", java(self._jars, "768m"), _JOB_MANAGER, "--configDir", self.folder)
+        self._start("jobmanager", java(self.jars, "768m"), _JOB_MANAGER, "--configDir", self.folder)
         self.start_task_manager()
         self._start(
             "jobserver",
-            java(self._jars, "768m"),
+            java(self.jars, "768m"),
             "JobServer",
             self.address,
             str(self._job_port),
             str(self._expansion_port),
             self.folder / "artifacts",
-            next(jar for jar in self._jars if jar.name.startswith("jamm")),
+            next(jar for jar in self.jars if jar.name.startswith("jamm")),
         )
 
     def start_task_manager(self) -> None:
-        command = java(self._jars, "2g", self._quick_start)
+        command = java(self.jars, "2g", self._quick_start)
         self._start("taskmanager", command, _TASK_MANAGER, "--configDir", self.folder)
 
     def kill_task_manager(self) -> None:

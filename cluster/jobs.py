@@ -22,13 +22,18 @@ T = TypeVar("T")
 class Job:
     """Runs Python with `arguments` and the cluster's own options. Leaving the `with` cancels the job."""
 
-    def __init__(self, flink: Flink, arguments: Sequence[str]) -> None:
+    def __init__(self, flink: Flink, arguments: Sequence[str], own_job_server: bool = False) -> None:
         self._flink = flink
         self._name = f"job-{uuid.uuid4().hex[:8]}"
         self._id: str | None = None
         self.may_fail = False
         options = [f"--expansion-service={flink.expansion_service}", f"--job_name={self._name}"]
-        command = [sys.executable, *arguments, *options, *flink.beam_args]
+        command = [
+            sys.executable,
+            *arguments,
+            *options,
+            *(flink.worker_args if own_job_server else flink.beam_args),
+        ]
         self.client = Process(command, flink.folder / f"{self._name}.log", cwd=ROOT)
 
     def __enter__(self) -> Job:

@@ -18,6 +18,12 @@ from cluster.kafka import Kafka
 from cluster.processes import ClusterError
 
 OUTPUTS = ("unique", "duplicates", "late", "invalid", "conflicts")
+_PRODUCER = {
+    "enable.idempotence": True,
+    "compression.type": "lz4",
+    "message.max.bytes": 8 << 20,
+    "log_level": 3,
+}
 
 
 class Message(NamedTuple):
@@ -64,7 +70,7 @@ class Traffic:
         self._random = random.Random(0)
         kafka.create_topics({self.topic: partitions}, config)
         kafka.create_topics({self.topic_of(output): 1 for output in OUTPUTS})
-        self._producer = Producer({"bootstrap.servers": kafka.address, "enable.idempotence": True})
+        self._producer = Producer({"bootstrap.servers": kafka.address, **_PRODUCER})
         self._consumer = open_consumer(kafka, map(self.topic_of, OUTPUTS))
 
     def topic_of(self, output: str) -> str:

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from dedup_transforms import KafkaJob
 from dedup_transforms.beam import kafka_config
 from dedup_transforms.beam.kafka_config import read_properties
 from dedup_transforms.cli.main import main
@@ -45,7 +46,10 @@ def complaint(server, capsys):
         (f"{KEY} {OUT} --discard unique", "not 'unique'"),
         (f"{KEY} {OUT} --duplicates-topic in", "is the input"),
         (f"{KEY} {OUT} --output-db sqlite:///x.db", "--output-db and --output-table together"),
-        (f"{KEY} {OUT} --output-db mysql://me@db --output-table t", "must start with sqlite:///"),
+        (f"{KEY} {OUT} --duplicates-topic out", "is for unique records"),
+        (f"{KEY} {OUT} --output-db sqlite:///x.db --output-table t", "or --discard failed"),
+        (f"--allowed-lateness 1m {OUT}", "--key FIELD, --kafka-key or --content"),
+        (f"{KEY} {OUT},failed --output-db mysql://me@db --output-table t", "must start with sqlite:///"),
         (f"{KEY} {OUT} --kafka-key", "--kafka-key or --key, not both"),
         (f"--key id {OUT}", "give --allowed-lateness"),
         (f"--key id --allowed-lateness soon {OUT}", "--allowed-lateness must be"),
@@ -73,16 +77,23 @@ def test_a_port_that_is_not_kafka_gets_one_line(complaint, server, monkeypatch):
     assert "does not answer as a Kafka broker" in complaint(f"{KEY} {OUT} {REMOTE}")
 
 
+def test_a_program_is_refused_a_misspelt_savepoint():
+    with pytest.raises(ValueError, match="did you mean --savepoint_path"):
+        KafkaJob("127.0.0.1:1", ["--savepoint-path=/x"])
+
+
 def test_properties_are_read_as_java_reads_them(tmp_path):
     path = tmp_path / "client.properties"
     path.write_bytes(
         b"# a comment \\\r\n! another\r\n\r\na = 1\r\nb:x=y\r\n"
-        b'jaas=Login required \\\r\n    password="p#\\u00e9";\r\npath=C:\\\\keys\\\\\r\nempty=\r\n'
+        b'jaas=Login required \\\r\n    password="p#\\u00e9";\r\n'
+        b"long=a\\\r\n  #b\r\npath=C:\\\\keys\\\\\r\nempty=\r\n"
     )
     assert read_properties(path) == {
         "a": "1",
         "b": "x=y",
         "jaas": 'Login required password="p#é";',
+        "long": "a#b",
         "path": "C:\\keys\\",
         "empty": "",
     }

@@ -97,6 +97,40 @@ def test_content_keys_rows_and_chosen_values(url, table):
     assert stored(url, table) == ["a\0é".encode(), b"b", b'{"text":"b","attempt":1}']
 
 
+def test_json_keeps_nested_names_and_refuses_what_it_cannot_hold(url, table):
+    endless = {"id": 2, "v": [float("inf")]}
+    write(
+        [{"id": 1, "n": [beam.Row(x=1)]}, endless], url, table, key="id", failures=[("unencodable", endless)]
+    )
+    assert stored(url, table) == [b'{"id":1,"n":[{"x":1}]}']
+
+
+def test_a_row_that_breaks_a_users_index_is_refused_alone(url, table):
+    insert(url, table, [])
+    field = (
+        "json_extract(CAST(record AS TEXT), '$.v')" if "sqlite" in url else "encode(record, 'escape')::jsonb"
+    )
+    sql(url, f"CREATE INDEX i{table} ON {table} (({field}))")
+    assert list(insert(url, table, [Row(b"a", 0, b"{}"), Row(b"b", 0, b"junk")])) == [1]
+    assert stored(url, table) == [b"{}"]
+
+
+def test_a_relative_path_does_not_move_with_the_worker(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sink = Table.at("sqlite:///here.db", "t")
+    (tmp_path / "worker").mkdir()
+    monkeypatch.chdir("worker")
+    sink.insert([Row(b"a", 0, b"a")])
+    sink.close()
+    assert stored(f"sqlite:///{tmp_path}/here.db", "t") == [b"a"]
+
+
+def test_a_file_that_is_no_database_is_refused(tmp_path):
+    (tmp_path / "text").write_text("words " * 100)
+    with pytest.raises(ValueError, match="not a database"):
+        insert(f"sqlite:///{tmp_path}/text", "t", [])
+
+
 def test_windowed_input_gives_its_timestamps(url, table):
     with beam.Pipeline("FnApiRunner") as pipeline:
         stamped = (
@@ -190,6 +224,8 @@ def test_a_later_format_is_refused(url, table):
     [
         ("mysql://me:hunter2@db/x", "t", "must start with"),
         ("postgresql://me:hunter2%zz@db/x", "t", "percent-encode"),
+        ("postgresql://me:p@hunter2@db/x", "t", "percent-encode"),
+        ("postgresql://me:hunter2/more@db/x", "t", "percent-encode"),
         ("sqlite:///:memory:", "t", "must name a file"),
         ("sqlite:///x.db", "", "table must be"),
         ("sqlite:///x.db", "t" * 64, "table must be"),

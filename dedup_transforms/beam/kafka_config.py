@@ -16,7 +16,9 @@ TIMEOUT_SECONDS: Final = 10
 
 _LOGGER = logging.getLogger(__name__)
 _SILENT = logging.Logger("librdkafka", logging.CRITICAL + 1)
-_CONTINUATION = re.compile(r"(?<!\\)((?:\\\\)*)\\\n[ \t]*")
+# A comment, or a setting with its continued lines.
+_ENTRY = re.compile(r"[#!].*|((?=\S)(?:\\[\s\S]|.)+)")
+_CONTINUATION = re.compile(r"\\\n[ \t]*")
 _PROPERTY = re.compile(r"\s*([^\s=:]+)\s*[=:\s]\s*(.*)")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)")
 _ESCAPED: Final = {"n": "\n", "r": "\r", "t": "\t", "f": "\f"}
@@ -25,11 +27,9 @@ _LOGIN = re.compile(r'\b(username|password)\s*=\s*"([^"\\$]*)"')
 
 def read_properties(path: str | Path) -> dict[str, str]:
     """Reads a Java properties file, such as Kafka's own tools take."""
-    lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
-    text = "\n".join(line for line in lines if not line.lstrip().startswith(("#", "!")))
     properties: dict[str, str] = {}
-    for line in filter(str.strip, _CONTINUATION.sub(r"\1", text).split("\n")):
-        if not (match := _PROPERTY.fullmatch(line)):
+    for entry in filter(None, _ENTRY.findall(Path(path).read_text(encoding="utf-8-sig"))):
+        if not (match := _PROPERTY.fullmatch(_CONTINUATION.sub("", entry))):
             # The line itself may be a password.
             raise ValueError(f"setting {len(properties) + 1} in {path} is not of the form name=value")
         properties[match[1]] = _ESCAPE.sub(_unescape, match[2])
@@ -46,12 +46,15 @@ class Brokers:
 
     def __init__(self, config: Mapping[str, str]) -> None:
         self._servers = config["bootstrap.servers"]
-        if not any(map(_accepts_connections, self._servers.split(","))):
+        if not any(map(accepts_connections, self._servers.split(","))):
             raise ConnectionError(f"no Kafka broker can be reached at {self._servers}")
         self._refusals: list[KafkaError] = []
         settings = _native_settings(config)
         if settings is None:
-            _LOGGER.warning("The topics are not checked, as only Java can use these security settings.")
+            _LOGGER.warning(
+                "Only Java can use these security settings, so the topics are not checked, and the input's"
+                " timestamps are taken to be CreateTime unless --timestamp-type says otherwise."
+            )
             self._admin = None
         else:
             callbacks: dict[str, Any] = {"error_cb": self._refusals.append, "logger": _SILENT}
@@ -88,7 +91,7 @@ class Brokers:
             return None
 
 
-def _accepts_connections(server: str) -> bool:
+def accepts_connections(server: str) -> bool:
     host, _, port = server.strip().rpartition("://")[2].rpartition(":")
     if not (host and port.isdecimal() and int(port) < 65536):
         raise ValueError(f"a bootstrap server must be HOST:PORT, not {brief(server)}")

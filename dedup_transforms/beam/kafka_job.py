@@ -1,26 +1,30 @@
 """Beam's Kafka connector and Flink options, with the settings that deduplication depends on."""
 
+import difflib
 import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
+from urllib.parse import urlsplit
 
 import apache_beam as beam
 import grpc
 from apache_beam.io import kafka
-from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
+from apache_beam.options.pipeline_options import FlinkRunnerOptions, PipelineOptions, PortableOptions
 from apache_beam.transforms.external import ExternalTransform
 from apache_beam.utils.subprocess_server import JavaHelper
 
 from dedup_transforms.beam import kafka_records
-from dedup_transforms.beam.kafka_config import TIMEOUT_SECONDS, Brokers
+from dedup_transforms.beam.kafka_config import TIMEOUT_SECONDS, Brokers, accepts_connections
 from dedup_transforms.beam.kafka_records import KafkaRecord
+from dedup_transforms.beam.reporting import LOGGER
 
 # Without it, the read gives no output and no error on Flink.
 _LEGACY_READ: Final = "--experiments=use_deprecated_read"
 
 DEFAULT_OPTIONS: Final = (
     "--runner=FlinkRunner",
+    "--flink_version=1.20",
     "--streaming",
     _LEGACY_READ,
     "--checkpointing_interval=10000",
@@ -32,6 +36,15 @@ DEFAULT_OPTIONS: Final = (
     "--max_bundle_time_mills=200",
     "--auto_watermark_interval=100",
 )
+
+_PRODUCER: Final = {
+    "acks": "all",
+    "linger.ms": "5",
+    "batch.size": "262144",
+    # A record that the sink can't write stops the job. The input's size limit is on compressed records.
+    "max.request.size": str(32 << 20),
+    "compression.type": "lz4",
+}
 
 
 class KafkaJob:
@@ -56,6 +69,7 @@ class KafkaJob:
         # Python doesn't know Flink's options until it has asked the job server, and would warn of each.
         # It still warns, on submitting, of those that the job server doesn't know either.
         logging.getLogger(PipelineOptions.__module__).addFilter(_is_not_early_warning)
+        _check_savepoint_flag(beam_args)
         options = PipelineOptions([*DEFAULT_OPTIONS, *beam_args])
         job_server = options.view_as(PortableOptions).job_endpoint
         if not (job_server and expansion_service) and not shutil.which(JavaHelper.get_java()):
@@ -67,6 +81,8 @@ class KafkaJob:
         self._brokers = Brokers(self._config)
         _require_service("job server", job_server)
         _require_service("expansion service", expansion_service)
+        if not job_server:
+            _require_flink(options.view_as(FlinkRunnerOptions).flink_master)
         self._expansion_service = expansion_service
         self.pipeline = beam.Pipeline(options=options)
 
@@ -107,7 +123,7 @@ class KafkaJob:
         """Writes records from `read`, or error rows that hold them, at least once."""
         self._brokers.require([topic])
         connector = kafka.WriteToKafka(
-            {"acks": "all", "linger.ms": "5", "batch.size": "262144", **self._config},
+            _PRODUCER | self._config,
             topic,
             with_headers=True,
             expansion_service=self._service(),
@@ -148,6 +164,26 @@ def _drop_display_data(connector: ExternalTransform) -> None:
     """Java's connector lists every client setting there, passwords included."""
     for transform in connector._expanded_components.transforms.values():
         transform.ClearField("display_data")
+
+
+def _check_savepoint_flag(beam_args: Sequence[str]) -> None:
+    """Beam drops an option that it doesn't know, and the job would then start without its keys."""
+    flags = [word.partition("=")[0] for word in beam_args if word.startswith("--")]
+    for flag in difflib.get_close_matches("--savepoint_path", flags, cutoff=0.75):
+        if flag != "--savepoint_path":
+            raise ValueError(f"unknown option {flag}: did you mean --savepoint_path?")
+
+
+def _require_flink(master: str) -> None:
+    if master in ("[auto]", "[local]"):
+        LOGGER.warning(
+            "With no --flink_master or --job_endpoint, Flink runs inside this process, and the job and its"
+            " keys end with it."
+        )
+        return
+    address = urlsplit(master if "://" in master else f"http://{master}")
+    if address.port and not accepts_connections(address.netloc):
+        raise ConnectionError(f"no Flink JobManager can be reached at {master}")
 
 
 def _require_service(name: str, address: str | None) -> None:

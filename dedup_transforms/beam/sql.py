@@ -1,7 +1,9 @@
 """An idempotent sink: writing a record again changes nothing, so what a crash replays leaves no trace."""
 
+import dataclasses
+import math
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import tzinfo
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from dedup_transforms.beam.reporting import count, warn
 from dedup_transforms.beam.sql_table import Row, Table
 from dedup_transforms.beam.unpacking import Outputs
 from dedup_transforms.core.errors import BadRecord
-from dedup_transforms.core.fields import Field
+from dedup_transforms.core.fields import Field, members
 from dedup_transforms.core.reading import EventTimeReader, Function, KeyReader, Selector, parse_record
 from dedup_transforms.core.rules import Rules, check_count
 from dedup_transforms.core.times import DurationLike, TimeReader
@@ -84,7 +86,16 @@ def _as_bytes(value: Any) -> bytes:
         return bytes(value)
     if isinstance(value, str):
         return value.encode()
-    return msgspec.json.encode(value._asdict() if hasattr(value, "_asdict") else value)
+    return msgspec.json.encode(_for_json(value))
+
+
+def _for_json(value: Any) -> Any:
+    """The encoder would drop a row's field names, and write NaN as null."""
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"JSON has no {value}")
+    if isinstance(value, Mapping) or hasattr(value, "_asdict") or dataclasses.is_dataclass(value):
+        return {name: _for_json(member) for name, member in (members(value) or {}).items()}
+    return [_for_json(part) for part in value] if isinstance(value, list | tuple) else value
 
 
 class _Insert(beam.DoFn):

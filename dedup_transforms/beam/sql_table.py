@@ -4,6 +4,7 @@ import abc
 import contextlib
 import hashlib
 import logging
+import os
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ FORMAT: Final = 1
 _COLUMNS: Final = "format, key_hash, occurrence, event_time, record"
 _MAX_NAME_BYTES: Final = 63  # PostgreSQL would cut a longer name short, and two tables could become one.
 _BIGINT: Final = 2**63 - 1
+_FIRST_LOCK: Final = int.from_bytes(b"dedup\0\0\0", "big")
 
 _LOGGER = logging.getLogger(__name__)
 
@@ -77,21 +79,12 @@ class Table(abc.ABC):
 
     def _open(self) -> None:
         self._connection = self._connect()
-        with self._transaction([_lock_number(self.name.encode())]):
-            # Looking first spares a user who may only insert the right to create tables.
-            if not self._exists():
-                self._connection.execute(
-                    f"CREATE TABLE {self._quoted} (format SMALLINT NOT NULL CHECK (format = {FORMAT}),"
-                    f" key_hash {self._BYTES} NOT NULL, occurrence BIGINT NOT NULL,"
-                    f" event_time BIGINT NOT NULL, record {self._BYTES} NOT NULL,"
-                    " PRIMARY KEY (key_hash, occurrence))"
-                )
         try:
+            self._create()
             first = self._connection.execute(f"SELECT {_COLUMNS} FROM {self._quoted} LIMIT 1").fetchone()
             # This inserts nothing, but needs the unique constraint and the right to insert.
-            self._connection.execute(
-                self._insert_statement(self._quoted, f"{FORMAT}, NULL, 0, 0, NULL", "1 = 0")
-            )
+            nothing = self._insert_statement(self._quoted, f"{FORMAT}, NULL, 0, 0, NULL", "1 = 0")
+            self._connection.execute(nothing)
         except Exception as error:
             if self._may_pass(error):
                 raise
@@ -101,6 +94,17 @@ class Table(abc.ABC):
             ) from error
         if first and first[0] != FORMAT:
             raise ValueError(f"the table {brief(self.name)} has format {brief(first[0])}, not {FORMAT}")
+
+    def _create(self) -> None:
+        with self._transaction([_lock_number(self.name.encode())]):
+            # Looking first spares a user who has a table the right to create one.
+            if not self._exists():
+                self._connection.execute(
+                    f"CREATE TABLE {self._quoted} (format SMALLINT NOT NULL CHECK (format = {FORMAT}),"
+                    f" key_hash {self._BYTES} NOT NULL, occurrence BIGINT NOT NULL,"
+                    f" event_time BIGINT NOT NULL, record {self._BYTES} NOT NULL,"
+                    " PRIMARY KEY (key_hash, occurrence))"
+                )
 
     def _insert_or_split(self, rows: Sequence[Row], start: int) -> dict[int, Exception]:
         try:
@@ -172,9 +176,9 @@ class _SqliteTable(Table):
 
     def __init__(self, path: str, name: str, lifetime: int | None, patience: float) -> None:
         super().__init__(name, lifetime, patience)
-        if path in ("", ":memory:"):
+        if path in ("", ":memory:") or "?" in path:
             raise ValueError("the database URL must name a file, as in sqlite:///events.db")
-        self._path = path
+        self._path = os.path.abspath(path)  # A worker starts in a folder of its own.
 
     def _connect(self) -> Any:
         try:
@@ -192,17 +196,18 @@ class _SqliteTable(Table):
             yield
 
     def _blames_row(self, error: Exception) -> bool:
-        return isinstance(error, sqlite3.IntegrityError | sqlite3.DataError | OverflowError)
+        refusals = sqlite3.IntegrityError | sqlite3.DataError | OverflowError
+        return isinstance(error, refusals) or "malformed JSON" in str(error)  # from a user's index
 
     def _may_pass(self, error: Exception) -> bool:
-        return isinstance(error, sqlite3.OperationalError) and "locked" in str(error)
+        return isinstance(error, sqlite3.OperationalError) and str(error).endswith(("locked", "is full"))
 
 
 class _PostgresTable(Table):
     _BYTES = "BYTEA"
     _PARAMETER = "%s"
-    # The SQLSTATE classes of bad data, a broken constraint, a passed limit, and a trigger's RAISE.
-    _ROW_FAULTS: Final = ("22", "23", "54", "P0")
+    # The SQLSTATE classes of bad data, a broken constraint, a view's check, a limit, and a RAISE.
+    _ROW_FAULTS: Final = ("22", "23", "44", "54", "P0")
 
     def __init__(self, url: str, name: str, lifetime: int | None, patience: float) -> None:
         super().__init__(name, lifetime, patience)
@@ -215,9 +220,10 @@ class _PostgresTable(Table):
         try:
             given = psycopg.conninfo.conninfo_to_dict(url)
         except psycopg.Error:
-            raise ValueError(
-                "the database URL can't be read: percent-encode any special characters"
-            ) from None
+            given = None
+        # A bare @ or / in a password puts part of it where later errors would quote it.
+        if given is None or any("@" in str(given.get(part)) for part in ("host", "port", "dbname")):
+            raise ValueError("the database URL can't be read: percent-encode any special characters")
         # The timeouts turn a server that vanished into an error, where TCP would wait for many minutes.
         self._settings: dict[str, Any] = {"connect_timeout": 10, "tcp_user_timeout": 30_000, **given}
 
@@ -243,7 +249,9 @@ class _PostgresTable(Table):
         return text.replace("%", "%%")
 
     def _blames_row(self, error: Exception) -> bool:
-        return (getattr(error, "sqlstate", None) or "").startswith(self._ROW_FAULTS)
+        state = getattr(error, "sqlstate", None) or ""
+        # Row-level security shares its code with a missing privilege, which is no row's fault.
+        return state.startswith(self._ROW_FAULTS) or (state == "42501" and "row-level" in str(error))
 
     def _may_pass(self, error: Exception) -> bool:
         import psycopg
@@ -252,7 +260,8 @@ class _PostgresTable(Table):
 
 
 def _lock_number(name: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(name).digest()[:8], "big", signed=True)
+    """One of 256 advisory locks: PostgreSQL has room for only a few thousand."""
+    return _FIRST_LOCK + hashlib.sha256(name).digest()[0]
 
 
 def _first_line(error: Exception) -> str:

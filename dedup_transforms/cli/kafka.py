@@ -6,18 +6,18 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Final
 
-from dedup_transforms.cli.errors import UsageError, printable
+from dedup_transforms.cli.errors import UsageError, printable, quiet_libraries
 from dedup_transforms.cli.kafka_flags import add_arguments as add_arguments
 from dedup_transforms.cli.options import naming_flags, rule_settings
 from dedup_transforms.core.keys import CONTENT
 
-_DISCARDABLE: Final = ("late", "invalid", "conflicts", "duplicates")
+_SIDE_OUTPUTS: Final = ("late", "invalid", "conflicts", "duplicates")
+_DISCARDABLE: Final = ("late", "invalid", "conflicts", "failed")
 _SINK_SETTINGS: Final = ("key", "parse", "event_time", "time_unit", "time_format", "timezone", "lifetime")
 
 
 def run(args: argparse.Namespace, beam_args: Sequence[str]) -> int:
     topics = _output_topics(args)
-    logging.basicConfig(format="%(message)s")
     pipeline = _build(args, [*beam_args, *args.flink_args], topics)
     if args.time is None:
         _say(
@@ -28,7 +28,9 @@ def run(args: argparse.Namespace, beam_args: Sequence[str]) -> int:
         result = pipeline.run()
     except Exception as error:
         raise UsageError(f"the job could not be submitted: {_last_line(error)}") from error
-    _say("The job is submitted. Ending this command doesn't cancel it: do that in Flink.")
+    _say("The job is submitted. Flink's dashboard shows any failure that it restarts from.")
+    if any(flag.startswith("--savepoint_path") for flag in args.flink_args):
+        _say("Check there that it takes a checkpoint: a refused restore is such a failure.")
     try:
         result.wait_until_finish()
     except Exception as error:
@@ -53,15 +55,17 @@ def _output_topics(args: argparse.Namespace) -> dict[str, str]:
         raise UsageError(
             "say where unique records go: give --output-topic, or --output-db and --output-table"
         )
-    named = {"unique": args.output_topic, **{name: getattr(args, f"{name}_topic") for name in _DISCARDABLE}}
+    named = {"unique": args.output_topic, **{name: getattr(args, f"{name}_topic") for name in _SIDE_OUTPUTS}}
     topics = {output: topic for output, topic in named.items() if topic}
     if args.topic in topics.values():
         raise UsageError(f"the topic {args.topic} is the input, and can't be an output too")
+    if args.output_topic and list(topics.values()).count(args.output_topic) > 1:
+        raise UsageError(f"the topic {args.output_topic} is for unique records, and can't take others too")
 
     discarded = {name.strip() for names in args.discard for name in names.split(",")}
     for name in sorted(discarded):
         if name not in _DISCARDABLE:
-            raise UsageError(f"--discard takes late, invalid and conflicts, not {name!r}")
+            raise UsageError(f"--discard takes late, invalid, conflicts and failed, not {name!r}")
         if name in topics:
             raise UsageError(f"give --{name}-topic or --discard {name}, not both")
     compares = bool(args.compare or args.compare_content)
@@ -70,6 +74,10 @@ def _output_topics(args: argparse.Namespace) -> dict[str, str]:
     for name in ("late", "invalid", *["conflicts"] * compares):
         if name not in topics and name not in discarded:
             raise UsageError(f"say where the output {name} goes: give --{name}-topic, or --discard {name}")
+    if args.output_db and "invalid" not in topics and "failed" not in discarded:
+        raise UsageError(
+            "say where rows that the database refuses go: give --invalid-topic, or --discard failed"
+        )
     return topics
 
 
@@ -78,6 +86,8 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
     if args.allowed_lateness is None:
         raise UsageError("give --allowed-lateness: how long after its time a record or a retry may come")
+    if not (args.key or args.content or args.kafka_key):
+        raise UsageError("say which records are the same: give --key FIELD, --kafka-key or --content")
     parse = kafka_records.parse_json
     if args.kafka_key:
         if args.key or args.content:
@@ -90,14 +100,13 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _build(args: argparse.Namespace, beam_args: Sequence[str], topics: dict[str, str]) -> Any:
-    logging.disable(logging.WARNING)  # Beam warns, as it is imported, of connectors that we don't use.
-    from dedup_transforms.beam.deduplicate import DeduplicateEvents
-    from dedup_transforms.beam.kafka_config import read_properties
-    from dedup_transforms.beam.kafka_job import KafkaJob
-    from dedup_transforms.beam.kafka_records import value_of
-    from dedup_transforms.beam.sql import WriteToSql
+    with quiet_libraries():
+        from dedup_transforms import DeduplicateEvents, KafkaJob, WriteToSql
+        from dedup_transforms.beam.kafka_config import read_properties
+        from dedup_transforms.beam.kafka_records import value_of
 
-    logging.disable(logging.NOTSET)
+    for handler in logging.getLogger().handlers:  # Importing Beam has made one.
+        handler.setFormatter(logging.Formatter("%(message)s"))
     settings = _settings(args)
     with naming_flags():
         deduplicate = DeduplicateEvents(**settings)

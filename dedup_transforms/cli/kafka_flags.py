@@ -86,7 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="OUTPUTS",
-        help="drop these, instead of naming a topic: any of late,invalid,conflicts",
+        help="drop these, instead of naming a topic: any of late,invalid,conflicts,failed (by the database)",
     )
 
     job = parser.add_argument_group(

@@ -10,7 +10,7 @@ from tests.flink.steps import LATENESS, command, crash, replace_task_manager, ta
 def test_each_key_is_in_the_table_once(flink, kafka, postgres, traffic, layout):
     flags = [*table_flags(postgres, traffic), f"--kafka-config={kafka.sasl_config}"]
     with command(flink, traffic, layout, *flags, address=kafka.sasl_address) as job:
-        traffic.send_events(100)
+        early = traffic.send_events(100)
         job.wait_for("the first records came out", traffic.has_come_out)
         with traffic.load(per_second=500 if layout == "sharded" else 50):
             job.wait_for_checkpoint()
@@ -21,6 +21,9 @@ def test_each_key_is_in_the_table_once(flink, kafka, postgres, traffic, layout):
         shown = json.dumps([job.rest(), job.rest("/plan"), job.rest("/config"), job.failures()])
 
     check(traffic, LATENESS, replays=True)
+    times_out = Counter(record.serial for record in traffic.received())
+    assert max(times_out.values()) > 1, "no crash replayed anything, so the table proves nothing"
+    assert max(times_out[serial] for serial in early) == 1, "a checkpoint had covered these"
     assert Counter(row["event_id"].encode() for row in table_rows(postgres, traffic)) == Counter(
         {sent.message.key for sent in traffic.sent}
     )

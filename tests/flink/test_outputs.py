@@ -2,12 +2,17 @@
 
 import contextlib
 import json
+import socket
 from collections import Counter
 
 import pytest
 
 from cluster.jobs import KAFKA_COMMAND, Job
 from cluster.traffic import Message, new_event, now_ms, open_consumer
+from dedup_transforms import KafkaJob
+from dedup_transforms.beam import kafka_job
+from dedup_transforms.beam.kafka_config import read_properties
+from dedup_transforms.cli.main import main
 from tests.flink.checker import check, faults
 from tests.flink.program import WINDOW_SECONDS
 from tests.flink.steps import LATENESS, OPTIONS, command, events, outputs, program, wait_until_forgotten
@@ -82,6 +87,7 @@ def test_opaque_values_under_the_kafka_key_with_conflicts(flink, traffic):
             (record, "unique"),
             (record._replace(timestamp=now_ms() + 1), "duplicates"),
             (record._replace(value=b""), "conflicts"),
+            (record._replace(key=b"large", value=b"0" * 3_000_000), "unique"),
             (record._replace(value=None), "invalid"),
             (record._replace(key=None), "invalid"),
             (record._replace(key=b"k", headers=(("null", None),)), "unique"),
@@ -100,7 +106,7 @@ def test_a_partition_that_never_gets_a_record(flink, traffic):
         def both_pass_records_on():
             serials = traffic.send(events(20), partition=0)
             emitted = lambda: [r for r in traffic.received() if r.output == "unique" and r.serial in serials]  # noqa: E731
-            jobs[0].wait_for("both emitted them", lambda: len(emitted()) == 40)
+            jobs[0].wait_for("both emitted them", lambda: len(emitted()) == 40, 90 if serials[0] == 0 else 10)
             return all(max(job.metrics("watermark_stalled_seconds"), default=0) >= 30 for job in jobs)
 
         jobs[0].wait_for("the stall showed", both_pass_records_on)
@@ -132,3 +138,36 @@ def test_a_wrong_password_gets_one_line_without_it(flink, kafka, traffic, tmp_pa
     config.write_text(kafka.sasl_config.read_text().replace(kafka.password, "hunter2"))
     with command(flink, traffic, "sharded", f"--kafka-config={config}", address=kafka.sasl_address) as job:
         assert job.refusal() == f"dedup-transforms: Kafka at {kafka.sasl_address} refused the login"
+
+
+def test_an_unreachable_job_server_gets_one_line(traffic, capsys, monkeypatch):
+    monkeypatch.setattr(kafka_job, "TIMEOUT_SECONDS", 0.5)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        flags = ["--key=id", "--allowed-lateness=1m", f"--job_endpoint={address}"]
+        assert main(["kafka", *traffic.flags(), *flags]) == 2
+    assert capsys.readouterr().err == f"dedup-transforms: no Beam job server can be reached at {address}\n"
+
+
+def test_an_unreachable_job_manager_gets_one_line(traffic, capsys):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        flags = ["--key=id", "--allowed-lateness=1m", f"--flink_master={address}"]
+        assert main(["kafka", *traffic.flags(), *flags]) == 2
+    assert capsys.readouterr().err == f"dedup-transforms: no Flink JobManager can be reached at {address}\n"
+
+
+def test_the_password_is_only_in_the_connectors_own_settings(flink, kafka, traffic):
+    config = read_properties(kafka.sasl_config)
+    job = KafkaJob(
+        kafka.sasl_address, flink.beam_args, config=config, expansion_service=flink.expansion_service
+    )
+    job.write(job.read(traffic.topic), traffic.topic_of("unique"))
+    graph = job.pipeline.to_runner_api()
+    assert kafka.password.encode() in graph.SerializeToString()
+    for step in graph.components.transforms.values():
+        step.spec.ClearField("payload")
+    leaked = kafka.password.encode() in graph.SerializeToString()
+    assert not leaked

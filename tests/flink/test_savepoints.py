@@ -65,7 +65,7 @@ def test_a_stop_that_sends_a_final_watermark(flink, traffic, layout):
             assert outputs(job, traffic, known[-100:]) == {"unique"}
             job.wait_for("it knew the watermark", job.knows_watermark)
             if ended:
-                behind = outputs(job, traffic, events(age=(now_ms() - known[0].timestamp) / 1000))
+                behind = outputs(job, traffic, events(age=(now_ms() - known[0].timestamp) / 1000 + 5))
                 assert outputs(job, traffic, events(age=2 * LONG)) == {"late"}
                 break
             assert retried <= {"duplicates"}

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sqlite3
+import zipfile
 from collections import Counter, defaultdict
 from itertools import pairwise
 
@@ -28,7 +29,7 @@ def test_replaying_the_late_topic_recovers_records_and_doubles_none(flink, kafka
         "--time=created_at",
     ]
     with Job(
-        flink, [*KAFKA_COMMAND, *replay, "--allowed-lateness=3650d", "--discard=late,invalid", *table]
+        flink, [*KAFKA_COMMAND, *replay, "--allowed-lateness=3650d", "--discard=late,invalid,failed", *table]
     ) as job:
         job.wait_for("it wrote them all", lambda: sum(job.metrics("sql_written")) == 200)
     ids = Counter(row["event_id"].encode() for row in table_rows(postgres, traffic))
@@ -104,3 +105,15 @@ def test_keys_in_rocksdb_survive_a_crash(flink, traffic):
         crash(job, traffic, flink.kill_python_workers)
         assert outputs(job, traffic, known) == {"duplicates"}
     check(traffic, 600, replays=True)
+
+
+def test_a_job_server_that_beam_starts_from_a_jar(flink, traffic, tmp_path):
+    """Beam's ready-made jar holds the same classes as this one points to."""
+    class_path = "\n  ".join(path.as_uri() + "/" * path.is_dir() for path in flink.jars)
+    with zipfile.ZipFile(tmp_path / "job-server.jar", "w") as jar:
+        main = "org.apache.beam.runners.flink.FlinkJobServerDriver"
+        jar.writestr("META-INF/MANIFEST.MF", f"Main-Class: {main}\nClass-Path: {class_path}\n")
+    flags = [*traffic.flags(), "--key=event_id", "--allowed-lateness=1m", "--runner=FlinkRunner"]
+    server = [f"--flink_master={flink.address}", f"--flink_job_server_jar={jar.filename}"]
+    with Job(flink, [*KAFKA_COMMAND, *flags, *server], own_job_server=True) as job:
+        assert outputs(job, traffic, events(1) * 2) == {"unique", "duplicates"}
