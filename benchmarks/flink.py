@@ -12,13 +12,13 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from confluent_kafka import Producer, TopicPartition
 
-from benchmarks.workload import events
+from benchmarks.workload import START_MS, events
 from cluster.jobs import Job
 from cluster.servers import Cluster, running_cluster
 from cluster.traffic import now_ms, open_consumer
@@ -46,36 +46,56 @@ def new_topic(cluster: Cluster, config: dict[str, str] | None = None) -> str:
     return topic
 
 
-def backlog(cluster: Cluster, count: int) -> tuple[str, set[str]]:
-    """A topic that holds the workload, and its ids."""
-    topic, ids = new_topic(cluster), set()
-    producer = Producer({"bootstrap.servers": cluster.kafka.address, "queue.buffering.max.messages": 0})
-    for record in events(count):
+def send(cluster: Cluster, topic: str, records: Iterable[dict[str, Any]]) -> set[str]:
+    """Returns the ids."""
+    ids = set()
+    producer = Producer(
+        {"bootstrap.servers": cluster.kafka.address, "queue.buffering.max.messages": 5_000_000}
+    )
+    for record in records:
         ids.add(record["id"])
         producer.produce(topic, json.dumps(record), record["id"], timestamp=record["time"])
     producer.flush()
-    return topic, ids
+    return ids
 
 
-def records_per_second(cluster: Cluster, side: str, source: str, count: int, ids: set[str]) -> float:
-    """By the broker's clock, from the first tenth of the output to its end, which leaves out the start-up."""
-    expected = count if side == "pass-through" else len(ids)
+def append_times(job: Job, sink: str, out: Any, ids: set[str], count: int, earlier: int = 0) -> list[int]:
+    """Waits for `count` more records, checks them, and returns when the broker appended each."""
+
+    def finished() -> bool:
+        time.sleep(0.5)  # Watching must cost the job little.
+        return bool(out.get_watermark_offsets(TopicPartition(sink, 0), timeout=10)[1] >= earlier + count)
+
+    job.wait_for("it finished", finished, 900)
+    times: list[int] = []
+    keys: set[str] = set()
+    while (batch := out.consume(50_000, 0.5)) or len(times) < count:
+        times += [record.timestamp()[1] for record in batch]
+        keys |= {record.key().decode() for record in batch}
+    if keys != ids or len(times) != count:
+        raise SystemExit(
+            f"the job gave {len(times)} records with {len(keys)} ids, not {count} with {len(ids)}"
+        )
+    return times
+
+
+def backlog_rate(cluster: Cluster, side: str, source: str, count: int, ids: set[str]) -> float:
+    """From the first tenth of the output to its end, which leaves out the job's start."""
     with running(cluster, side, source) as (job, sink, out):
+        times = append_times(job, sink, out, ids, count if side == "pass-through" else len(ids))
+    return 0.9 * count * 1000 / (times[-1] - times[len(times) // 10])
 
-        def finished() -> bool:
-            time.sleep(0.8)  # Watching must cost the job little.
-            return bool(out.get_watermark_offsets(TopicPartition(sink, 0), 10)[1] >= expected)
 
-        job.wait_for("it finished", finished, 900)
-        times: list[int] = []
-        keys = []
-        while len(times) < expected:
-            for record in out.consume(min(50_000, expected - len(times)), 1):
-                times.append(record.timestamp()[1])
-                keys.append(record.key().decode())
-        if set(keys) != ids or out.consume(1, 0.5):
-            raise SystemExit(f"{side} gave other records than it should")
-    return 0.9 * count / ((times[-1] - times[expected // 10]) / 1000)
+def burst_rate(cluster: Cluster, side: str, count: int) -> float:
+    """From sending to a running job to the end of its output. Few records make too few bundles to cut."""
+    source = new_topic(cluster)
+    with running(cluster, side, source) as (job, sink, out):
+        append_times(job, sink, out, send(cluster, source, [{"id": "first", "time": now_ms()}]), 1)
+        records, start = list(events(count)), now_ms()
+        shifted = ({**record, "time": record["time"] - START_MS + start} for record in records)
+        ids = send(cluster, source, shifted)
+        times = append_times(job, sink, out, ids, len(ids), earlier=1)
+    return count * 1000 / (times[-1] - start)
 
 
 def delays(cluster: Cluster, side: str, seconds: int) -> dict[str, float]:
@@ -89,12 +109,10 @@ def delays(cluster: Cluster, side: str, seconds: int) -> dict[str, float]:
     with running(cluster, side, source) as (job, _, out):
         job.wait_for_checkpoint()
         start = now_ms()
-        origin = None
         for step in range((warm_up + seconds) * 100):
             time.sleep(max(start + 10 * step - now_ms(), 0) / 1000)
             for record in itertools.islice(records, PACE // 100):
-                origin = origin or record["time"]
-                record["time"] += start - origin
+                record["time"] += start - START_MS
                 sent.setdefault(record["id"], now_ms())
                 producer.produce(source, json.dumps(record), record["id"], timestamp=record["time"])
             if side == "sharded" and step % 37 == 0:
@@ -131,12 +149,17 @@ def main() -> None:
     parser.add_argument("--paced-seconds", type=int, default=30)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, running_cluster(Path(folder), quick_start=False) as cluster:
-        counts = {side: args.slow_records if side in SLOW_SIDES else args.records for side in SIDES}
-        topics = {count: backlog(cluster, count) for count in set(counts.values())}
+        warm_up, source = new_topic(cluster), new_topic(cluster)
+        few = args.records // 5
+        backlog_rate(cluster, "sharded", warm_up, few, send(cluster, warm_up, events(few)))  # for the JIT
+        ids = send(cluster, source, events(args.records))
         rates: dict[str, list[float]] = {side: [] for side in SIDES}
         for _, side in itertools.product(range(args.runs), SIDES):
-            source, ids = topics[counts[side]]
-            rates[side].append(records_per_second(cluster, side, source, counts[side], ids))
+            rates[side].append(
+                burst_rate(cluster, side, args.slow_records)
+                if side in SLOW_SIDES
+                else backlog_rate(cluster, side, source, args.records, ids)
+            )
             print(f"{side}: {rates[side][-1]:,.0f}", file=sys.stderr, flush=True)
         medians = {side: statistics.median(found) for side, found in rates.items() if found}
         for side, median in medians.items():
@@ -146,7 +169,7 @@ def main() -> None:
                 f"  {median / medians['built-in']:5.1f} times the built-in",
                 flush=True,
             )
-        for side in SIDES[:2]:
+        for side in ("sharded", "pass-through"):
             figures = ", ".join(
                 f"{k} {v:.2f} s" for k, v in delays(cluster, side, args.paced_seconds).items()
             )

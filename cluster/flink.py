@@ -65,7 +65,7 @@ class Flink:
             "restart-strategy.fixed-delay.delay": "1s",
             # A killed TaskManager is noticed at the next heartbeat, and the REST API is current.
             "heartbeat.interval": "1s",
-            "metrics.fetcher.update-interval": "500ms",
+            "metrics.fetcher.update-interval": "200ms",
             "web.refresh-interval": "200ms",
             "web.checkpoints.history": 1000,
         }

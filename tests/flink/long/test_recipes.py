@@ -109,10 +109,13 @@ def test_keys_in_rocksdb_survive_a_crash(flink, traffic):
 
 def test_a_job_server_that_beam_starts_from_a_jar(flink, traffic, tmp_path):
     """Beam's ready-made jar holds the same classes as this one points to."""
-    class_path = "\n  ".join(path.as_uri() + "/" * path.is_dir() for path in flink.jars)
+    classes, *libraries = flink.jars
+    class_path = "\n  ".join(path.as_uri() for path in libraries)
     with zipfile.ZipFile(tmp_path / "job-server.jar", "w") as jar:
         main = "org.apache.beam.runners.flink.FlinkJobServerDriver"
         jar.writestr("META-INF/MANIFEST.MF", f"Main-Class: {main}\nClass-Path: {class_path}\n")
+        for path in classes.rglob("*.class"):  # They keep this server on loopback too.
+            jar.write(path, path.relative_to(classes))
     flags = [*traffic.flags(), "--key=event_id", "--allowed-lateness=1m", "--runner=FlinkRunner"]
     server = [f"--flink_master={flink.address}", f"--flink_job_server_jar={jar.filename}"]
     with Job(flink, [*KAFKA_COMMAND, *flags, *server], own_job_server=True) as job:
