@@ -35,15 +35,15 @@ def measure(records: list[dict[str, Any]], step: Step | None, form: str = "json"
     """Returns records a second, having checked what came out."""
     pipeline = beam.Pipeline("FnApiRunner", argv=[])
     source = pipeline | beam.Impulse() | beam.FlatMap(ends.read)
+    ends.sink.clear()
     if form == "json":
-        ends.source[:], ends.sink[:] = map(json.dumps, records), []
+        ends.source[:] = map(json.dumps, records)
         source |= beam.Map(json.loads)
+    elif form == "arrow":  # not slices of one table: Beam would pickle the whole table to size each slice
+        starts = range(0, len(records), BATCH_ROWS)
+        ends.source[:] = [pa.RecordBatch.from_pylist(records[at : at + BATCH_ROWS]) for at in starts]
     else:
-        arrow = form == "arrow"
-        ends.source[:], ends.sink[:] = (
-            pa.Table.from_pylist(records).to_batches(BATCH_ROWS) if arrow else records,
-            [],
-        )
+        ends.source[:] = records
     (step(source) if step else source) | beam.Map(ends.write_json if form == "json" else ends.write_id)
     seconds = timed(lambda: pipeline.run().wait_until_finish())
 

@@ -102,6 +102,7 @@ class DeduplicateEvents(beam.PTransform):
         capacity()  # a wrong cache size is better found here than on a worker
         self._stored_settings = {
             **keys.describe(),
+            **clock.describe(),
             **self._rules.describe(),
             "layout": layout,
             "key_version": str(key_version),

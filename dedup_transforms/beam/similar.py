@@ -101,6 +101,7 @@ class DeduplicateSimilar(beam.PTransform):
         capacity()
         self._stored_settings = {
             **self._texts.describe(),
+            **clock.describe(),
             **SimilarSet(self._rules, threshold).describe(),
             "threshold": str(threshold),  # the log in state is judged again when it is loaded
             "the key encoding": str(KEY_ENCODING_VERSION),

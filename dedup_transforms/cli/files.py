@@ -3,17 +3,15 @@
 import argparse
 import codecs
 import logging
-import os
 import re
-import signal
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Final
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Final
 
 from dedup_transforms.cli.errors import UsageError, quiet_libraries
-from dedup_transforms.cli.options import add_rule_options, naming_flags, rule_settings
-from dedup_transforms.cli.report import Progress, print_summary
+from dedup_transforms.cli.options import add_rule_options, naming_flags, read_max_future, rule_settings
+from dedup_transforms.cli.report import ProgressBar, print_summary
+from dedup_transforms.cli.signals import ending_on_signal
 from dedup_transforms.core.errors import brief
 from dedup_transforms.core.reading import KeyReader
 from dedup_transforms.core.rules import DEFAULT_SHARDS, MAX_SHARDS, Rules, check_count
@@ -88,8 +86,8 @@ def run(args: argparse.Namespace, beam_args: Sequence[str]) -> int:
     try:
         with quiet_libraries():
             job = _make_job(args, beam_args)
-            progress = Progress(job)
-            with _ending_on_signal(job) as signals:
+            progress = ProgressBar(job)
+            with ending_on_signal() if job.is_live else nullcontext([]) as signals:
                 try:
                     tally = run_job(job, progress, lambda: bool(signals))
                 finally:
@@ -124,14 +122,14 @@ def _make_job(args: argparse.Namespace, beam_args: Sequence[str]) -> Job:
             args.allowed_lateness, args.lifetime, args.expiry, args.max_keys, compares
         )
         threshold = DEFAULT_THRESHOLD if args.threshold is None else args.threshold
-        SimilarSet(rules, threshold)
+        SimilarSet(rules, threshold)  # refuses a wrong threshold before anything is written
         shards = DEFAULT_SHARDS if args.shards is None else args.shards
         check_count(shards, "shards", MAX_SHARDS)
+        max_future = read_max_future(args)
         timing = None
         if args.time is not None:
-            max_future = None if args.max_future.lower() == "none" else args.max_future
             timing = Timing(args.time, args.time_unit, args.time_format, args.timezone, max_future)
-            make_clock(timing, 0)
+            make_clock(timing, 0)  # likewise for the time's settings
 
     required = [*(args.key or ()), *(args.within or ()), *filter(None, [args.similar, args.time])]
     options = ReadOptions(
@@ -237,22 +235,3 @@ def _check_pattern(pattern: str | None) -> str | None:
     except (re.error, OverflowError, RecursionError) as error:
         raise UsageError(f"--pattern is not a regular expression: {error}") from None
     return pattern
-
-
-@contextmanager
-def _ending_on_signal(job: Job) -> Iterator[list[int]]:
-    """Ctrl-C is how a live stream usually ends, so it closes the input and the run finishes."""
-    received: list[int] = []
-
-    def close_input(number: int, _: Any) -> None:
-        received.append(number)
-        signal.signal(number, signal.SIG_DFL)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if job.is_live else ()
-    earlier = [signal.signal(number, close_input) for number in numbers]
-    try:
-        yield received
-    finally:
-        for number, handler in zip(numbers, earlier, strict=True):
-            signal.signal(number, handler)

@@ -4,6 +4,7 @@ import argparse
 import difflib
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, Final, NoReturn
@@ -27,7 +28,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(message)
+        raise UsageError(re.sub(r"://\S*@", "://...@", message))  # it may quote a URL with a password
 
 
 class _PassToBeam(argparse.Action):
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         name = _top_parser().parse_args(words[:1]).command
         command = importlib.import_module(f"{__package__}.{name}")
-        parser = _Parser(prog=f"{_PROGRAM} {name}", description=_COMMANDS[name].capitalize() + ".")
+        parser = _Parser(prog=f"{_PROGRAM} {name}", description=_COMMANDS[name])
         command.add_arguments(parser)
         args = _parse(parser, words[1:])
         status: int = command.run(args, args.beam_args)

@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from dedup_transforms.cli.errors import UsageError
 from dedup_transforms.core.keys import CONTENT
+from dedup_transforms.core.times import read_duration
 
 _FLAGS: Final = {
     "event_time": "--time",
@@ -99,7 +100,7 @@ def rule_settings(args: argparse.Namespace) -> dict[str, Any]:
         "time_unit": args.time_unit,
         "time_format": args.time_format,
         "timezone": args.timezone,
-        "max_future": None if args.max_future.lower() == "none" else args.max_future,
+        "max_future": read_max_future(args),
         "ignore": args.ignore,
         "lifetime": args.lifetime,
         "expiry": args.expiry,
@@ -107,6 +108,15 @@ def rule_settings(args: argparse.Namespace) -> dict[str, Any]:
         "compare": CONTENT if args.compare_content else args.compare,
         **({} if args.shards is None else {"shards": args.shards}),
     }
+
+
+def read_max_future(args: argparse.Namespace) -> str | None:
+    text: str = args.max_future
+    if text.lower() == "none":
+        return None
+    with naming_flags():
+        read_duration(text, "max_future")
+    return text
 
 
 @contextmanager

@@ -16,7 +16,7 @@ _REDRAW_SECONDS: Final = 0.1
 _CLEAR_LINE: Final = "\r\x1b[K"
 
 
-class Progress:
+class ProgressBar:
     """A bar on a terminal, once the run has proved long. A live stream's faults are told as they come."""
 
     def __init__(self, job: Job) -> None:

@@ -119,6 +119,16 @@ class EventTimeReader:
             raise self.too_far_ahead(time, value)
         return time
 
+    def describe(self) -> dict[str, str]:
+        """Reading times another way moves them, and a forgotten key's retry could then be on time."""
+        zone = self.times.zone
+        return {
+            "event_time": "a function" if callable(self.event_time) else repr(self.event_time),
+            "time_unit": str(self.times.unit),
+            "time_format": str(self.times.format),
+            "timezone": str(zone).split(" at 0x")[0],  # a user's own tzinfo prints its address
+        }
+
     def is_plausible(self, time: int, now: int) -> bool:
         return self.max_future is None or time - now <= self.max_future
 

@@ -48,7 +48,7 @@ class Inputs:
         self.notes: list[str] = []
         self.absent = list(absent)
         """The fields that no record has had so far."""
-        self.layout = Layout(".jsonl", None)
+        self.layout = Layout(".jsonl", "empty")
         self._example = ""
         self._job, self._names, self._positions, self._now = job, names, list(positions), now
         self._clock = make_clock(job.timing, now) if job.timing else None
@@ -76,7 +76,9 @@ class Inputs:
         if None in self._sizes:
             return None
         sizes = [size or 0 for size in self._sizes]
-        done = sum(sizes[at] if file.closed else file.tell() for at, file in self._files.items() if sizes)
+        if not sizes:  # every input was judged by an earlier run
+            return 1.0
+        done = sum(sizes[at] if file.closed else file.tell() for at, file in self._files.items())
         return min(done / max(sum(sizes), 1), 1.0)
 
     def lacks_required_field(self) -> bool:
@@ -141,8 +143,8 @@ class Inputs:
 
         unclear = np.zeros(count, np.bool_)
         if self._clock and isinstance(times := self._clock.times, FileTimeReader):
-            stray = (any_valid or len(reading.valid)) and not times.met_local_order
-            if not stray and not self._job.is_live:
+            has_other_forms = (any_valid or len(reading.valid)) and not times.met_local_order
+            if not has_other_forms and not self._job.is_live:
                 self._refuse_ambiguous_dates(source, block, reading)
             if times.unclear:
                 unclear = np.isin(rows[:, TIME], list(times.unclear))

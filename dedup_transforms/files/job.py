@@ -46,6 +46,15 @@ class Job:
 
     def describe(self) -> dict[str, str]:
         """The settings that give saved keys their meaning, in this run and all later ones."""
-        time = repr(self.timing and self.timing.field)
-        names = {**self.keys.describe(), **self.rules.describe(), "time": time}
+        timing, options = self.timing, self.options
+        reading = {
+            "time": timing and timing.field,
+            "time-unit": timing and timing.unit,
+            "time-format": timing and timing.format,
+            "timezone": timing and timing.zone,
+            "pattern": options.pattern,
+            "encoding": options.encoding,
+            "no-header": not options.header,
+        }
+        names = {**self.keys.describe(), **self.rules.describe(), **{n: repr(v) for n, v in reading.items()}}
         return {"--similar" if name == "text" else f"--{name}": value for name, value in names.items()}

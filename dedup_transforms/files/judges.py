@@ -116,6 +116,9 @@ class KeyJudge(Judge):
             )
         except OSError as error:
             raise FileError(f"the runner failed, with its temporary files in {scratch}: {error}") from error
+        except Exception as error:
+            advice = "check Beam's options, or give --runner inline"
+            raise FileError(f"{job.runner} failed ({type(error).__name__}: {error}): {advice}") from error
         return verdicts
 
 

@@ -19,9 +19,8 @@ from dedup_transforms.core.similar import TextReader
 from dedup_transforms.files.job import Job
 from dedup_transforms.files.judges import Outcome
 from dedup_transforms.formats.blocks import Layout
-from dedup_transforms.formats.detect import extension_of
 from dedup_transforms.formats.errors import FileError
-from dedup_transforms.formats.streams import STDIN, is_remote
+from dedup_transforms.formats.streams import STDIN, extension_of, is_remote
 
 SUMMARY: Final = "summary.json"
 _INVALID: Final = "invalid.jsonl"
@@ -110,7 +109,12 @@ class _Sink:
             os.fsync(self._file.fileno())
 
     def _encode(self, data: bytes) -> bytes:
-        return self._encoder.encode(data.decode(errors="surrogateescape"), True) if self._encoder else data
+        try:
+            return (
+                self._encoder.encode(data.decode(errors="surrogateescape"), True) if self._encoder else data
+            )
+        except UnicodeEncodeError as error:
+            raise FileError(f"the input is not {error.encoding} text: check --encoding") from error
 
     def _put(self, data: bytes) -> None:
         self._length += len(data)
@@ -126,8 +130,8 @@ class Outputs:
         self._job, self._layout, self._names = job, layout, names
         self._folder = None if job.output is None else Path(job.output)
         self._extension = extension_of(job.inputs[0]) or layout.extension
-        self._verdicts = [UNIQUE, DUPLICATES, LATE, *[CONFLICTS] * job.rules.compares]
-        reports = [_INVALID, *[_MATCHES] * isinstance(job.keys, TextReader)]
+        self._verdicts = [UNIQUE, DUPLICATES, LATE] + ([CONFLICTS] if job.rules.compares else [])
+        reports = [_INVALID, _MATCHES] if isinstance(job.keys, TextReader) else [_INVALID]
         self._layouts = dict.fromkeys(map(self._name, self._verdicts), layout) | dict.fromkeys(
             reports, _REPORT
         )
@@ -241,9 +245,8 @@ class Outputs:
             raise FileError(f"--state {self._job.state} is one of the outputs: give it another name")
         own += [self._job.state] if self._job.state else []
         targets: list[str | int] = [path + end for path in own for end in ("", ".partial", ".new", ".before")]
-        written = {
-            _identity(target): target for target in targets + [sys.stdout.fileno()] * (not self._folder)
-        }
+        targets += [] if self._folder else [sys.stdout.fileno()]
+        written = {_identity(target): target for target in targets}
         for name in self._job.inputs:
             identity = None if is_remote(name) else _identity(sys.stdin.fileno() if name == STDIN else name)
             if identity is not None and identity in written:

@@ -39,7 +39,7 @@ def run_job(job: Job, watch: Watcher, was_stopped: Callable[[], bool]) -> Tally:
         if progress.phase == "reading":
             outputs.open(stack, progress.extents)
             judge = make_judge(job, held, progress.names)
-            del held
+            del held  # the judge has its own copy of the keys
             _judge_all(job, inputs, judge, outputs, progress, state, watch)
             if was_stopped():
                 tally.notes.append("the run was stopped before standard input ended")
@@ -70,12 +70,12 @@ def _judge_all(
         for outcome in judge.judge(packs):
             outputs.write(outcome)
             tally.add(outcome, job, progress.names)
-        del outcome
+        del outcome  # or it holds its records while the next are read
         tally.evicted += judge.evicted
         if ends_segment:
             tally.retries.add(judge.take_retry_delays())
-        # Nothing is committed under a field name that may yet prove to be a typing error.
-        if state and ends_segment and not inputs.lacks_required_field():
+        # Nothing is committed under flags that may yet prove to be wrong.
+        if state and ends_segment and tally.has_valid and not inputs.lacks_required_field():
             progress.extents, progress.absent = outputs.sync(), inputs.absent
             state.commit(progress, judge.held())
         watch(tally, inputs.share_read())
@@ -84,6 +84,11 @@ def _judge_all(
     tally.notes += inputs.notes
     if tally.records and inputs.lacks_required_field():
         raise FileError(inputs.explain_absent())
+    if state and tally.records and not tally.has_valid:
+        first = next(iter(tally.invalid.values()))
+        raise FileError(
+            f"no record is valid, so --state is left as it was. At {first.place}: {first.message}"
+        )
     if tally.records:
         tally.notes += [f"no record has the field {brief(field)}" for field in inputs.absent]
 

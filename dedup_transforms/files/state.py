@@ -45,7 +45,6 @@ class Progress(msgspec.Struct):
 class _Contents(msgspec.Struct):
     settings: dict[str, str]
     inputs: dict[str, Extent]
-    outputs: list[str]
     progress: Progress
     watermark: int
     floor: int
@@ -68,7 +67,6 @@ class StateFile:
         self._settings = {**job.describe(), "key encoding": str(KEY_ENCODING_VERSION)}
         self._output = self._stored_name(job.output)
         self._inputs: dict[str, Extent] = {}
-        self._outputs: list[str] = []
         self._keeps_earlier = False
 
     @contextmanager
@@ -93,13 +91,17 @@ class StateFile:
         unfinished = last is not None and last.phase != "finished"
         judged = saved.inputs if saved else {}
         inputs = list(map(self._stored_name, self._job.inputs))
-        self._inputs, self._outputs = dict(judged), saved.outputs if saved else []
+        self._inputs = dict(judged)
         if last and unfinished:
             self._check_same_run(last, inputs)
         for name, stored in zip(self._job.inputs, inputs, strict=True):
             extent = _measure_input(name)
             if self._inputs.setdefault(stored, extent) != extent:
-                remedy = f"Put it back, or {self._abandoning()}" if unfinished else "Give new data a new name"
+                remedy = (
+                    f"Put it back{self._or_abandon(last)}"
+                    if last and unfinished
+                    else "Give new data a new name"
+                )
                 raise FileError(f"the input {name} has changed since it was read under --state. {remedy}")
 
         has_results = Path(self._job.output or "", SUMMARY).exists()
@@ -108,7 +110,7 @@ class StateFile:
         if last and has_results and (last.inputs, last.output) == (inputs, self._output):
             self._check(last.flags, dict(self._job.flags), "this run has finished already, and ")
             return last, held
-        if has_results and self._output in self._outputs:
+        if has_results:
             raise FileError(
                 f"{self._job.output} holds an earlier run's results, which --state would never"
                 " give again: move them away, or give another --output"
@@ -128,9 +130,8 @@ class StateFile:
             with self._path.open("rb") as earlier, replacing(self._before) as copy:
                 shutil.copyfileobj(earlier, copy)
             self._keeps_earlier = False
-        outputs = sorted({*self._outputs, self._output})
         contents = _Contents(
-            self._settings, self._inputs, outputs, progress, held.watermark, held.floor, len(held.marks)
+            self._settings, self._inputs, progress, held.watermark, held.floor, len(held.marks)
         )
         head = json.dumps(msgspec.to_builtins(contents)).encode()
         with replacing(self._path) as file:
@@ -159,14 +160,16 @@ class StateFile:
         if changes := [f"{name} was {was.get(name)}" for name in now if was.get(name) != now[name]]:
             raise FileError(
                 f"--state {self._job.state} holds an unfinished run in which {' and '.join(changes)}."
-                f" Finish it with the same command, or {self._abandoning()}"
+                f" Finish it with those{self._or_abandon(last)}"
             )
 
-    def _abandoning(self) -> str:
+    def _or_abandon(self, last: Progress) -> str:
+        if last.phase == "publishing":
+            return ""  # its results may be out already, and judging its inputs again would emit them twice
         undo = (
             f"moving {self._before} over {self._path}" if self._before.exists() else f"deleting {self._path}"
         )
-        return f"abandon that run by {undo}"
+        return f", or abandon that run by {undo}"
 
     def _stored_name(self, name: str) -> str:
         if is_remote(name):

@@ -7,13 +7,17 @@ import msgspec
 import numpy as np
 
 from dedup_transforms.core.rules import LATE, Verdict
-from dedup_transforms.core.times import NEVER, show_duration, show_time
+from dedup_transforms.core.times import NEVER, SECOND, show_duration, show_time
 from dedup_transforms.files.delays import Delays
 from dedup_transforms.files.job import Job
 from dedup_transforms.files.judges import Outcome
 from dedup_transforms.files.packs import Pack
 
 _MANY_LATE: Final = 100
+_NOT_SECONDS: Final = {
+    (19_000_101, 21_001_231): "If they are dates such as 20241023, give --time-format %Y%m%d",
+    (25_000, 75_000): "If they are a spreadsheet's day numbers, format the column as dates and save it again",
+}
 
 
 class Finding(msgspec.Struct):
@@ -50,6 +54,10 @@ class Tally(msgspec.Struct):
     @property
     def records(self) -> int:
         return sum(self.counts)
+
+    @property
+    def has_valid(self) -> bool:
+        return self.records > self.counts[Verdict.INVALID]
 
     def add(self, outcome: Outcome, job: Job, names: Sequence[str]) -> None:
         pack, verdicts = outcome.pack, outcome.verdicts
@@ -121,6 +129,10 @@ class Tally(msgspec.Struct):
             f"{_records(found.count)} invalid ({reason}), first at {found.place}: {found.message}"
             for reason, found in sorted(self.invalid.items())
         ]
+        first, last = self.time_range or (0, 0)
+        for (low, high), advice in _NOT_SECONDS.items():
+            if low * SECOND <= first and last <= high * SECOND:
+                warnings.append(f"every time was read as seconds in 1970. {advice}")
         leap = self.worst_leap
         if leap.victims >= min(_MANY_LATE, max(self.counts[LATE] / 10, 1)):
             warnings.append(

@@ -76,7 +76,7 @@ class Layout:
     """How an output is written. Inputs can share outputs only if their `shape` is equal."""
 
     extension: str
-    shape: Any
+    shape: str
     head: bytes = b""
     separator: bytes = b""
     tail: bytes = b""

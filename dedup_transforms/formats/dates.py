@@ -16,7 +16,7 @@ _LONGEST: Final = 80
 _CLOCK: Final = re.compile(
     r"(?<![0-9])(?P<hour>[0-9]{1,2}):(?P<minute>[0-9]{2})(:(?P<second>[0-9]{2})([.,:](?P<fraction>[0-9]+))?)?"
     r"\s*((?P<half>[ap])\.?\s?m\b\.?)?\s*(?P<utc>z\b|utc|gmt)?"
-    r"\s*((?P<sign>[-+])(?P<hours>[0-9]{1,2}):?(?P<minutes>[0-9]{2})?)?"
+    r"\s*((?P<sign>[-+])(?P<hours>[0-9]{1,2}):?(?P<minutes>[0-9]{2})?( utc)?)?"
 )
 _FILLER: Final = re.compile(
     r"\b(mon|tues?|wed(nes)?|thu(rs?)?|fri|sat(ur)?|sun)(day)?\b|\b(at|of)\b|(?<=[0-9])(st|nd|rd|th|t)\b"

@@ -56,8 +56,9 @@ def read_table(text: Text, options: ReadOptions) -> Reader:
         head=codecs.BOM_UTF8 * text.marked + head,
     )
     titled = any(line.strip(b' \t\r\n"' + delimiter.encode()) for line in lines[:start])
-    notes = [f"{text.name}: the header is on line {start + 1}, and the lines above it were left out"] * titled
-    return Reader(layout, _Rows(header, options).blocks(chain([lines[end:]], batches)), notes)
+    note = f"{text.name}: the header is on line {start + 1}, and the lines above it were left out"
+    blocks = _Rows(header, options).blocks(chain([lines[end:]], batches))
+    return Reader(layout, blocks, [note] if titled else [])
 
 
 class _Rows:
@@ -118,6 +119,9 @@ class _Rows:
         """Some writers add empty cells at the end of a row, and some leave them out. A cut-off row is bad."""
         if Overlong in map(type, lines) or sum(map(len, lines)) > MAX_RECORD_BYTES or cells == self._titles:
             return None
+        tabs = {line.count(b"\t") + 1 for line in lines} if self._header.dialect["delimiter"] == "\t" else ()
+        if len(lines) > 1 and tabs == {self._width}:
+            return None  # whole rows between two stray quotes, as TSV is often written without quoting
         if len(cells) >= self._width:
             return cells[: self._width] if is_blank(cells[self._width :]) else None
         if is_blank(cells) or (len(cells) >= self._fewest and lines[-1].endswith((b"\n", b"\r"))):

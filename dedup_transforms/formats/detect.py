@@ -1,7 +1,6 @@
 """Choosing an input's format: by the flags, then by its name, then by how it starts."""
 
 import io
-import os
 import re
 from typing import Final
 
@@ -10,7 +9,7 @@ from dedup_transforms.formats.delimited import read_table
 from dedup_transforms.formats.errors import FileError
 from dedup_transforms.formats.json_records import read_array, read_lines
 from dedup_transforms.formats.logs import WHOLE_LINE, read_log
-from dedup_transforms.formats.streams import COMPRESSED, Text
+from dedup_transforms.formats.streams import Text, extension_of
 
 _TEXT_READERS: Final = {
     "csv": read_table,
@@ -29,12 +28,6 @@ _ARRAY_OF_RECORDS: Final = re.compile(rb'\s*\[\s*(\{\s*("|$)|\]\s*$|$)')
 _OBJECT: Final = re.compile(rb'\s*\{\s*("|\}|$)')
 
 
-def extension_of(name: str) -> str:
-    """Less that of any compression, and a rotated log's number."""
-    stem, extension = os.path.splitext(name)
-    return extension_of(stem) if extension.lower() in COMPRESSED or extension[1:].isdigit() else extension
-
-
 def open_reader(name: str, raw: io.BufferedReader, options: ReadOptions, chunk_bytes: int) -> Reader:
     extension = extension_of(name).lower()
     chosen = options.format or ("log" if options.pattern else _BY_EXTENSION.get(extension))
@@ -48,6 +41,11 @@ def open_reader(name: str, raw: io.BufferedReader, options: ReadOptions, chunk_b
     if chosen == "jsonl" and not options.format and _ARRAY_OF_RECORDS.match(text.start):
         chosen = "json"
     chosen = chosen or _guess(text.start, extension, options)
+    if chosen == "jsonl" and not options.format and text.start.lstrip().startswith((b"{\n", b"{\r")):
+        raise FileError(
+            f"{name} is JSON that spans lines, and neither an array of records nor a record a line:"
+            " reshape it first, as with jq -c '.data[]'"
+        )
     if (options.delimiter or not options.header) and _TEXT_READERS[chosen] is not read_table:
         raise FileError(f"--delimiter and --no-header are for tables, and {name} is read as {chosen}")
     return _TEXT_READERS[chosen](text, options)

@@ -11,9 +11,11 @@ from typing import Any, Final, NamedTuple
 from dedup_transforms.core.errors import brief
 from dedup_transforms.formats.blocks import ReadOptions
 from dedup_transforms.formats.errors import FileError
+from dedup_transforms.formats.streams import extension_of
 
 SEARCHED_LINES: Final = 100
 _DELIMITERS: Final = "\t;|,"  # where two fit as well, the rarer in text is the separator
+_BY_EXTENSION: Final = {".tsv": "\t", ".tab": "\t", ".psv": "|"}
 _ONE_COLUMN: Final = (0, 1)
 _GAPS: Final = re.compile(r"[\s_\ufeff\u200b]+")
 
@@ -44,12 +46,12 @@ def is_blank(cells: Sequence[str]) -> bool:
 def find_header(name: str, lines: Sequence[str], options: ReadOptions) -> Header | None:
     """None if the lines are all blank."""
     tables = {mark: list(_rows(lines, mark)) for mark in options.delimiter or _DELIMITERS}
-    delimiter = max(tables, key=lambda mark: _regularity(tables[mark]))
-    if _regularity(tables[delimiter]) == _ONE_COLUMN:
-        delimiter = options.delimiter or ","
+    delimiter = options.delimiter or _choose_delimiter(name, tables, options.header)
     if not tables[delimiter]:
         return None
     row = _first_full_row(tables[delimiter]) if options.header else tables[delimiter][0]
+    if options.header and not options.fields:
+        _refuse_records_above(name, row, tables[delimiter])
     if options.header and options.fields:
         wanted = set(map(plain, options.fields))
         found = [
@@ -74,6 +76,27 @@ def find_header(name: str, lines: Sequence[str], options: ReadOptions) -> Header
         if field not in numbers:
             raise FileError(f"{name} has no column {brief(field)}: with --no-header they are 1 to {width}")
     return Header(Row(0, 0, row.cells), dialect, numbers)
+
+
+def _choose_delimiter(name: str, tables: dict[str, list[Row]], has_header: bool) -> str:
+    fits = {mark: fit for mark, rows in tables.items() if (fit := _regularity(rows)) != _ONE_COLUMN}
+    if (named := _BY_EXTENSION.get(extension_of(name).lower())) in fits:
+        return str(named)
+    best = max(fits, key=fits.__getitem__, default=",")
+    rivals = [mark for mark, (count, _) in fits.items() if count == fits[best][0]]
+    if len(rivals) > 1 and not has_header:
+        raise FileError(f"{name} could be split at {' or '.join(map(repr, rivals))}: give --delimiter")
+    return best
+
+
+def _refuse_records_above(name: str, header: Row, rows: Sequence[Row]) -> None:
+    """With no column's name to go by, a row of several cells that touches the header may be the real one."""
+    above = [row for row in rows if row.start < header.start]
+    if above and above[-1].end == header.start and sum(map(bool, above[-1].cells)) > 1:
+        raise FileError(
+            f"{name}: the header could be line {header.start + 1}, or a shorter row above it. If those are"
+            " titles, remove them or put an empty line after them; if not, give every column a name"
+        )
 
 
 def _rows(lines: Sequence[str], delimiter: str) -> Iterator[Row]:

@@ -44,6 +44,7 @@ class _Parser:
     """Builds only the members that the flags name, unless the whole record is needed."""
 
     def __init__(self, options: ReadOptions) -> None:
+        self._hint = "" if options.fields or options.format else "; for plain lines, give --format log"
         paths = [name.split(".") for name in options.fields]
         names = {".".join(path[:end]) for path in paths for end in range(1, len(path) + 1)}
         self._slots = {name: f"member{serial}" for serial, name in enumerate(sorted(names))}
@@ -84,7 +85,7 @@ class _Parser:
         except UnicodeDecodeError:
             return unparseable("the record is not valid text: give the file's --encoding, such as cp1252")
         except json.JSONDecodeError as error:
-            return unparseable(f"the record is not JSON: {error.msg} (character {error.pos + 1})")
+            return unparseable(f"the record is not JSON: {error.msg} (character {error.pos + 1}){self._hint}")
         except ValueError:
             return unparseable("the record has an integer of more than 4,300 digits")
 

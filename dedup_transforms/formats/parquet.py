@@ -19,6 +19,7 @@ from dedup_transforms.core.reading import EventTimeReader, KeyReader
 from dedup_transforms.formats.blocks import Block, Fields, Layout, Reader, ReadOptions, Records
 from dedup_transforms.formats.errors import FileError
 from dedup_transforms.formats.header import show_names
+from dedup_transforms.formats.streams import COMPRESSED
 
 _ROW_GROUP_BYTES: Final = 16 << 20
 _MOST_BATCH_ROWS: Final = 16_384
@@ -27,6 +28,8 @@ _MOST_BATCH_ROWS: Final = 16_384
 def read_parquet(name: str, raw: io.BufferedReader, options: ReadOptions, chunk_bytes: int) -> Reader:
     if not raw.seekable():
         raise FileError(f"{name}: Parquet keeps its index at the end, so it must be a file, not a pipe")
+    if name.lower().endswith(COMPRESSED) and raw.peek(4)[:4] != b"PAR1":
+        raise FileError(f"{name}: Parquet keeps its index at the end, so it must be unpacked first")
     try:
         file = pq.ParquetFile(raw, buffer_size=chunk_bytes, pre_buffer=False)
     except (pa.ArrowException, OSError) as error:

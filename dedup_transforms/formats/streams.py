@@ -26,6 +26,8 @@ _SHOWN_BYTES: Final = 1000
 _BZIP2: Final = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
 _ZSTD: Final = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 
+_stopped: set[str] = set()
+
 
 class Overlong(bytes):
     """The start of a line that is past the limit. It is always alone in its list of lines."""
@@ -55,6 +57,12 @@ def is_remote(name: str) -> bool:
     return re.match(r"[a-zA-Z][-a-zA-Z0-9+.]+://", name) is not None
 
 
+def extension_of(name: str) -> str:
+    """Less that of any compression, and a rotated log's number."""
+    stem, extension = os.path.splitext(name)
+    return extension_of(stem) if extension.lower() in COMPRESSED or extension[1:].isdigit() else extension
+
+
 def size_of(name: str) -> int | None:
     """None for a stream."""
     if is_remote(name):
@@ -66,6 +74,12 @@ def open_raw(name: str) -> io.BufferedReader:
     if is_remote(name):
         return io.BufferedReader(_file_systems().open(name, compression_type="uncompressed"))
     return open(sys.stdin.fileno(), "rb", closefd=False) if name == STDIN else open(name, "rb")
+
+
+def stop_standard_input() -> None:
+    """Ends a live stream from a signal handler. A line that has only partly arrived is no record."""
+    _stopped.add(STDIN)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
 
 
 def _match_remote(pattern: str) -> Any:
@@ -102,6 +116,8 @@ class Text:
             raise FileError(f"{name} is not UTF-8 text: give its encoding, such as --encoding utf-16")
         if self.start.startswith(b"PK\x03\x04"):
             raise FileError(f"{name} is a zip archive or a workbook: unpack it, or save the sheet as CSV")
+        if self.start.startswith(b"PAR1\x15"):
+            raise FileError(f"{name} holds Parquet, which can't be read as text: unpack it, or drop --format")
 
     def __iter__(self) -> Iterator[bytes]:
         yield self.start
@@ -131,7 +147,7 @@ class Text:
             size += len(unfinished)
             if size > _MAX_SKIPPED_BYTES:
                 raise FileError(f"{self.name} has a line of more than 1 GiB: {TOO_LONG}")
-        if size:
+        if size and self.name not in _stopped:
             yield [_overlong(pending) if size > MAX_RECORD_BYTES else b"".join(pending)]
 
     def _read(self, raw: io.BufferedReader, encoding: str, chunk_bytes: int) -> Iterator[bytes]:

@@ -54,6 +54,7 @@ def test_version_1_opens_whole(layout):
         ({"key": ["id", "shop"]}, r"key was \['id'\] and is now \['id', 'shop'\]"),
         ({"key": len}, "is now a function"),
         ({"key_version": 2}, "key_version was None and is now 2"),
+        ({"event_time": "at"}, "event_time was None and is now 'at'"),
         ({"compare": None}, "compare was"),
         ({"lifetime": "1m"}, "lifetime was None and is now 1m"),
     ],

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from dedup_transforms.cli.main import main
 from tests.files.conftest import COMMAND, RUNNERS, contents, jsonl, timed, write
 
 SAMPLE = Path(__file__).parents[2] / "pipelines" / "payments.jsonl"
@@ -240,3 +241,24 @@ def test_standard_input_into_a_folder():
     subprocess.run([*COMMAND, "-", "--key", "id", "--output", "out"], input=b"id,v\n1,a\n1,b\n", check=True)
     assert contents("out")["duplicates.csv"] == b"id,v\n1,b\n"
     assert json.loads(contents("out")["summary.json"])["records"] == 2
+
+
+def test_a_signal_emits_no_half_of_a_record():
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*COMMAND, "-", "--content"], bufsize=0, **pipes) as live:
+        live.stdin.write(b"whole\nhal")
+        assert live.stdout.readline() == b"whole\n"
+        live.terminate()
+        assert (live.stdout.read(), live.wait()) == (b"", 143)
+
+
+def test_a_runner_s_failure_is_one_line(refusal):
+    said = refusal(
+        write("a.jsonl", timed(("a", 1))) + " --key id --direct_num_workers -1", "--output refused"
+    )
+    assert "FnApiRunner failed" in said
+
+
+def test_a_stray_url_s_password_is_not_echoed(capfd):
+    assert main(["files", "a", "--key", "id", "postgresql://me:hunter2@db/x"]) == 2
+    assert "hunter2" not in capfd.readouterr().err

@@ -353,3 +353,45 @@ def test_beams_file_systems(dedup, refusal):
     assert dedup("'shelf://*.csv.gz' --key id --state keys").counts == (3, 7, 0, 0)
     assert "no such file" in refusal("shelf://gone.csv --key id")
     assert "nowhere://a.csv" in refusal("nowhere://a.csv --key id")
+
+
+def test_an_ambiguous_separator_or_header_is_never_guessed(dedup, refusal):
+    ids = write("ids.csv", "auth0|111,10\nauth0|222,20\nauth0|333,30\n")
+    assert "'|' or ',': give --delimiter" in refusal(f"{ids} --no-header --key 1")
+    assert dedup(f"{ids} --no-header --key 1 --delimiter ,").counts == (3, 0, 0, 0)
+    names = write("names.tsv", "Smith, J, Jr\t1\nSmith, K, Sr\t2\n")
+    assert dedup(f"{names} --no-header --key 1").counts == (2, 0, 0, 0)
+    for table in ("id,amt,\n1,10,x\n2,20,y\n1,10,x\n", "id,amt\n1,10\n3,30,x\n4,40,y\n5,50,z\n"):
+        assert "the header could be line" in refusal(write("a.csv", table) + " --content")
+
+
+def test_stray_quotes_in_a_tsv_swallow_no_rows(dedup):
+    result = dedup(
+        write("a.tsv", 'id\tt\n1\t"hello\n2\tx\n3\tsize 5"\n2\tx\n4\t"two\nlines"\n') + " --key id"
+    )
+    assert (result.counts, result["duplicates.tsv"]) == ((3, 1, 0, 1), b"id\tt\n2\tx\n")
+
+
+def test_files_of_another_kind_are_named(dedup, refusal):
+    assert "jq -c" in refusal(write("a.json", '{\n "data": [\n  {"id": 1}\n ]\n}\n') + " --key id")
+    assert "holds Parquet" in refusal(write("a.gz", gzip.compress(b"PAR1\x15\x04")) + " --content")
+    assert "unpacked first" in refusal(write("a.parquet.gz", gzip.compress(b"PAR1\x15\x04")) + " --content")
+    assert "check --encoding" in refusal(write("a.log", "café\n") + " --content --encoding ascii")
+    assert "--format log" in dedup(write("mixed", '{"msg": "start"}\nplain\n') + " --content").said
+
+
+@pytest.mark.parametrize(
+    ("time", "advice"), [("20241023", "--time-format %Y%m%d"), ("45588.5", "day numbers")]
+)
+def test_dates_that_look_like_seconds_are_warned_of(dedup, time, advice):
+    assert (
+        advice in dedup(write("a.csv", f"id,t\na,{time}\n") + " --key id --time t --allowed-lateness 1d").said
+    )
+
+
+def test_go_s_spelling_of_a_time(dedup):
+    table = write("a.csv", "id,t\na,2024-10-23 18:47:29 +0000 UTC\n")
+    assert (
+        dedup(f"{table} --key id --time t --allowed-lateness 1d").summary["latest_time"]
+        == "2024-10-23T18:47:29Z"
+    )

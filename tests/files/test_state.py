@@ -210,3 +210,34 @@ def test_the_committed_sample_opens(dedup):
     shutil.copy(SAMPLE, "keys")
     write("day2.jsonl", timed(("a", 1), ("b", 100), ("c", 101)))
     assert dedup(f"day2.jsonl {BY_TIME} --state keys").counts == (1, 1, 1, 0)
+
+
+def test_no_state_overwrites_another_s_results(dedup, refusal):
+    first = contents(dedup(write("a.jsonl", timed(("a", 1))) + " --key id --state one", output="out").folder)
+    assert "holds an earlier run's results" in refusal("a.jsonl --key t --state two --output out")
+    assert contents("out") == first
+
+
+@pytest.mark.parametrize(
+    "change", ["--timezone Asia/Tokyo", "--time-unit ms", "--encoding cp1252", "--pattern (?P<id>.)(?P<t>.)"]
+)
+def test_flags_that_change_what_a_key_or_time_means_are_refused(dedup, refusal, change):
+    dedup(write("a.jsonl", timed(("a", 1))) + f" {BY_TIME} --state keys")
+    assert f"{change.split()[0]} was" in refusal(
+        write("b.jsonl", timed(("a", 1))) + f" {BY_TIME} --state keys {change}"
+    )
+
+
+def test_a_run_with_no_valid_record_does_not_use_up_its_inputs(dedup, refusal, sizes):
+    sizes(20, 2)
+    words = write("a.jsonl", timed(*((n, 1_700_000_000_000) for n in range(9)))) + f" {BY_TIME} --state keys"
+    assert "no record is valid" in refusal(f"{words} --time-unit s")
+    assert dedup(words).counts == (9, 0, 0, 0)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+def test_a_run_whose_results_may_be_out_can_t_be_abandoned(refusal):
+    os.mkdir("out")
+    os.symlink("/dev/full", "out/summary.json.new")
+    refusal(write("a.jsonl", timed(("a", 1))) + " --key id --state keys --output out")
+    assert refusal("a.jsonl --key id --state keys --output other").endswith("Finish it with those\n")
