@@ -42,7 +42,7 @@ class _PackBatches(Packer):
                 positions = reading.valid[chosen]
                 # Rows that go on to their own keys must travel apart.
                 groups = positions.reshape(-1, 1) if self.sends_keys else [positions]
-                items = [(_serialize(_take(batch, group)) + kind, stamp, window) for group in groups]
+                items = [(_serialize(_take(batch, group), kind), stamp, window) for group in groups]
                 yield self.pack(shard, reading, chosen, items, stamp)
 
 
@@ -80,10 +80,11 @@ def _take(batch: pa.RecordBatch, positions: Any) -> pa.RecordBatch:
         return pa.concat_batches([batch.slice(position, 1) for position in positions])
 
 
-def _serialize(batch: pa.RecordBatch) -> bytes:
+def _serialize(batch: pa.RecordBatch, kind: bytes) -> bytes:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write_batch(batch)
+    sink.write(kind)  # after the stream, which must start aligned
     return bytes(sink.getvalue())
 
 

@@ -5,7 +5,6 @@ import codecs
 import logging
 import re
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Final
 
 from dedup_transforms.cli.errors import UsageError, quiet_libraries
@@ -87,7 +86,7 @@ def run(args: argparse.Namespace, beam_args: Sequence[str]) -> int:
         with quiet_libraries():
             job = _make_job(args, beam_args)
             progress = ProgressBar(job)
-            with ending_on_signal() if job.is_live else nullcontext([]) as signals:
+            with ending_on_signal(job.is_live) as signals:
                 try:
                     tally = run_job(job, progress, lambda: bool(signals))
                 finally:

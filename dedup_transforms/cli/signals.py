@@ -11,9 +11,12 @@ _WAKE_SECONDS: Final = 0.25
 
 
 @contextmanager
-def ending_on_signal() -> Iterator[list[int]]:
+def ending_on_signal(is_live: bool) -> Iterator[list[int]]:
     """Yields a list of the signals that have come. A second one ends the process at once."""
     received: list[int] = []
+    if not is_live:
+        yield received
+        return
 
     def close_input(number: int, _: Any) -> None:
         received.append(number)
