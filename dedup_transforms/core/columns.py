@@ -16,7 +16,15 @@ from dedup_transforms.core.keys import TEXT_TAG, encode_key, fingerprint
 from dedup_transforms.core.ledger import make_rows
 from dedup_transforms.core.reading import EventTimeReader, KeyReader
 from dedup_transforms.core.table import Rows
-from dedup_transforms.core.times import EARLIEST, LATEST, NANOS_PER_UNIT, NEVER, TimeReader, guess_unit
+from dedup_transforms.core.times import (
+    EARLIEST,
+    LATEST,
+    NANOS_PER_UNIT,
+    NEVER,
+    SECOND,
+    TimeReader,
+    guess_unit,
+)
 
 Column = list[Any] | NDArray[Any]
 
@@ -126,16 +134,19 @@ def _read_times(
             values = numbers
     if isinstance(values, np.ndarray):
         if values.dtype.kind == "M":
-            earliest, latest = (
-                np.datetime64(end, "us").astype("datetime64[s]") for end in (EARLIEST, LATEST)
-            )
-            seconds = values.astype("datetime64[s]")  # the widest range; NaT is in none
-            micros = values.astype("datetime64[us]").astype(np.int64)
-            return np.where((earliest <= seconds) & (seconds <= latest), micros, NEVER)
+            return _read_instants(values)
         if (times := _read_numbers(values, clock.times)) is not None:
             return times
         values = values.tolist()
     return np.array([_read_plain(value, clock.times) for value in values], np.int64)
+
+
+def _read_instants(instants: NDArray[Any]) -> NDArray[np.int64]:
+    seconds = instants.astype("datetime64[s]").astype(np.int64)  # the unit with the widest range
+    in_range = (seconds >= EARLIEST // SECOND) & (seconds <= LATEST // SECOND)
+    times = np.full(len(instants), NEVER)
+    times[in_range] = instants[in_range].astype("datetime64[us]").astype(np.int64)
+    return times
 
 
 def _read_numbers(numbers: NDArray[Any], reader: TimeReader) -> NDArray[np.int64] | None:

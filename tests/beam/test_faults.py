@@ -218,7 +218,7 @@ def test_added_shards_emit_nothing_and_refuse_the_restore(layout):
             refused += "shards was 1 and is now 4" in str(error)
     assert refused
     assert len(job.verdicts()) == 20
-    with pytest.raises(ValueError, match="shards is now 4"):
+    with pytest.raises(ValueError, match="shards was lower than 4"):
         job.advance(100 * SECOND)
 
 
