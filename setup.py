@@ -22,7 +22,7 @@ setup(
         "postgres": POSTGRES,
         "redis": REDIS,
         "yaml": YAML,
-        "dev": ["build", "mypy", "pytest", "pytest-xdist", "ruff", *POSTGRES, *REDIS, *YAML],
+        "dev": ["build", "mypy", "pandas", "pytest", "pytest-xdist", "ruff", *POSTGRES, *REDIS, *YAML],
         "bench": ["cachetools", "duckdb", "pyspark"],
     },
     entry_points={"console_scripts": ["dedup-transforms = dedup_transforms.cli.main:main"]},

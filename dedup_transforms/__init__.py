@@ -1,7 +1,7 @@
 """Makes an at-least-once stream effectively once.
 
-The names here and in `dedup_transforms.testing` are the whole public API. Each is imported when it is first
-asked for, so that the plain classes don't wait for Beam.
+The names here, in `dedup_transforms.testing` and in `dedup_transforms.yaml` are the whole public API. Each
+is imported when it is first asked for, so that the plain classes don't wait for Beam.
 """
 
 import importlib

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import hashlib
 import json
 import sqlite3
@@ -7,8 +8,11 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import apache_beam as beam
+import numpy as np
+import pandas
 import psycopg
 import pytest
 from apache_beam.testing.util import assert_that, equal_to
@@ -103,6 +107,28 @@ def test_json_keeps_nested_names_and_refuses_what_it_cannot_hold(url, table):
         [{"id": 1, "n": [beam.Row(x=1)]}, endless], url, table, key="id", failures=[("unencodable", endless)]
     )
     assert stored(url, table) == [b'{"id":1,"n":[{"x":1}]}']
+
+
+class Card(NamedTuple):
+    last: int
+
+
+@dataclasses.dataclass
+class Payment:
+    id: int
+    card: Card
+
+
+def test_named_tuples_and_dataclasses_are_stored_by_their_fields(url, table):
+    write([Payment(1, Card(42))], url, table, key="id")
+    assert stored(url, table) == [b'{"id":1,"card":{"last":42}}']
+
+
+def test_numpy_and_pandas_values_are_stored_exactly(url, table):
+    moment = "2024-05-01T12:00:00.000000001"
+    values = [np.int64(2**53 + 1), np.array([0.5]), np.datetime64(moment), pandas.Timestamp(moment)]
+    write([{"id": 1, "v": values}], url, table, key="id")
+    assert json.loads(*stored(url, table))["v"] == [2**53 + 1, [0.5], moment, moment]
 
 
 def test_a_row_that_breaks_a_users_index_is_refused_alone(url, table):
@@ -235,6 +261,12 @@ def test_wrong_settings_fail_when_the_pipeline_is_built(url, table, complaint):
     with pytest.raises(ValueError, match=complaint) as raised:
         WriteToSql(url, table, key="id")
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("wrong", [{"url": None}, {"value": "body"}, {"parse": "json"}])
+def test_a_setting_of_the_wrong_type_is_named(wrong):
+    with pytest.raises(TypeError, match=f"(?i){next(iter(wrong))} must be"):
+        WriteToSql(**{"url": "sqlite:///x.db", "table": "t", "key": "id", **wrong})
 
 
 def test_the_password_is_in_no_label_or_display_data():

@@ -12,9 +12,10 @@ from dedup_transforms.beam.deduplicate import DeduplicateEvents
 from dedup_transforms.beam.messages import Judged
 from dedup_transforms.beam.packing import Packer
 from dedup_transforms.beam.reporting import count
-from dedup_transforms.beam.shard import wall_clock
 from dedup_transforms.beam.unpacking import Unpack
+from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.arrow import read_batch
+from dedup_transforms.core.arrow_rows import take_rows
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.ledger import split_by_shard
 
@@ -37,12 +38,13 @@ class _PackBatches(Packer):
             stamps = self.times_from(np.full(batch.num_rows, stamp, np.int64))
             reading = read_batch(keys, clock, batch, wall_clock(), stamps, parse)
             for position, problem in reading.problems.items():
-                yield self.invalid(_as_kind(kind, _take(batch, [position])), stamp, problem)
+                yield self.invalid(_as_kind(kind, take_rows(batch, np.array([position]))), stamp, problem)
+            self.check_compare(reading)
             for shard, chosen in split_by_shard(reading.rows, self.shards):
                 positions = reading.valid[chosen]
                 # Rows that go on to their own keys must travel apart.
                 groups = positions.reshape(-1, 1) if self.sends_keys else [positions]
-                items = [(_serialize(_take(batch, group), kind), stamp, window) for group in groups]
+                items = [(_serialize(take_rows(batch, group), kind), stamp, window) for group in groups]
                 yield self.pack(shard, reading, chosen, items, stamp)
 
 
@@ -58,7 +60,9 @@ class _UnpackBatches(Unpack):
             mask, wanted = wanted[: batch.num_rows], wanted[batch.num_rows :]
             if mask.any():
                 yield windowed_value.create(
-                    _as_kind(encoded[-1:], _take(batch, np.flatnonzero(mask))), stamp, self.windows(window)
+                    _as_kind(encoded[-1:], take_rows(batch, np.flatnonzero(mask))),
+                    stamp,
+                    self.windows(window),
                 )
 
 
@@ -71,13 +75,6 @@ class DeduplicateBatches(DeduplicateEvents):
 
     _packer = _PackBatches
     _unpack = _UnpackBatches
-
-
-def _take(batch: pa.RecordBatch, positions: Any) -> pa.RecordBatch:
-    try:
-        return batch.take(positions)
-    except pa.ArrowNotImplementedError:  # Arrow can slice every type, but can't yet take from some
-        return pa.concat_batches([batch.slice(position, 1) for position in positions])
 
 
 def _serialize(batch: pa.RecordBatch, kind: bytes) -> bytes:

@@ -1,6 +1,5 @@
 """The stateless first step: it reads each record, sets invalid ones aside, and packs the rest by shard."""
 
-import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import repeat
@@ -16,14 +15,14 @@ from numpy.typing import NDArray
 
 from dedup_transforms.beam.internals import with_windowing
 from dedup_transforms.beam.messages import Item, Pack, encode
-from dedup_transforms.beam.reporting import count, warn
-from dedup_transforms.beam.shard import wall_clock
+from dedup_transforms.beam.reporting import count, error_row, warn
+from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.columns import Reading, read_columns
-from dedup_transforms.core.errors import BadRecord, brief
+from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.fields import Field
 from dedup_transforms.core.ladder import END_OF_TIME, TIMER_STEP
 from dedup_transforms.core.ledger import rows_to_bytes, split_by_shard
-from dedup_transforms.core.reading import EventTimeReader, Function, KeyReader, parse_record
+from dedup_transforms.core.reading import EventTimeReader, Function, KeyReader, check_function, parse_record
 
 GLOBAL: Final = (GlobalWindow(),)
 _INVALID: Final = "invalid"
@@ -38,8 +37,7 @@ class Readers:
     parse: Function | None
 
     def __post_init__(self) -> None:
-        if self.parse is not None and not callable(self.parse):
-            raise TypeError(f"parse must be a function, such as json.loads, not {brief(self.parse)}")
+        check_function(self.parse, "parse", "json.loads")
 
 
 class Packer(beam.DoFn):
@@ -69,6 +67,10 @@ class Packer(beam.DoFn):
         # On bounded input, a grouping stamps its results with the end of time, which is no time at all.
         return np.where((stamps >= END_OF_TIME - TIMER_STEP) & self._bounded, 0, stamps)
 
+    def check_compare(self, reading: Reading) -> None:
+        if self.readers.keys and self.readers.keys.compares_nothing(reading.rows):
+            warn("compare", "The fields of compare are all missing or null. Check their names.")
+
     def pack(
         self, shard: int, reading: Reading, chosen: NDArray[np.intp], items: list[Item], stamp: int
     ) -> Any:
@@ -80,10 +82,7 @@ class Packer(beam.DoFn):
     def invalid(element: Any, stamp: int, problem: BadRecord) -> Any:
         count("invalid", 1)
         warn(problem.reason, "Invalid records (%s) are going to the invalid output.", problem.reason)
-        stack = "".join(traceback.format_exception(problem))
-        row = beam.Row(
-            element=element, msg=_storable(str(problem)), stack=_storable(stack), reason=problem.reason
-        )
+        row = error_row(element, problem.reason, problem)
         return beam.pvalue.TaggedOutput(_INVALID, windowed_value.create(row, stamp, GLOBAL))
 
 
@@ -127,8 +126,7 @@ class PackElements(Packer):
         reading = self.read(records, self.times_from(stamps), unparseable)
         for position, problem in reading.problems.items():
             yield self.invalid(elements[position], int(stamps[position]), problem)
-        if self.readers.keys and self.readers.keys.compares_nothing(reading.rows):
-            warn("compare", "The fields of compare are all missing or null. Check their names.")
+        self.check_compare(reading)
         for shard, chosen in self.split(reading):
             positions, own_stamps = reading.valid[chosen].tolist(), stamps[reading.valid[chosen]]
             own_windows = map(windows.__getitem__, positions) if windows else repeat(b"")
@@ -198,7 +196,3 @@ def run_packer(source: beam.PCollection, packer: Packer) -> tuple[beam.PCollecti
     )
     unwindowed = beam.Windowing(GlobalWindows())
     return with_windowing(packs, unwindowed), with_windowing(invalid, unwindowed)
-
-
-def _storable(text: str) -> str:
-    return text.encode("utf-8", "backslashreplace").decode()

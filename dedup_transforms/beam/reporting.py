@@ -1,9 +1,11 @@
-"""Metrics and warnings. Neither ever holds a record's payload."""
+"""Metrics and warnings, which never hold a record's payload, and error rows, which do."""
 
 import logging
 import time
-from typing import Final
+import traceback
+from typing import Any, Final
 
+import apache_beam as beam
 import numpy as np
 from apache_beam.metrics import Metrics
 from numpy.typing import NDArray
@@ -31,6 +33,13 @@ def count(name: str, amount: int) -> None:
 
 def gauge(name: str, value: int) -> None:
     Metrics.gauge(NAMESPACE, name).set(value)
+
+
+def error_row(element: Any, reason: str, error: Exception) -> beam.Row:
+    stack = "".join(traceback.format_exception(error))
+    # Beam's coder for text refuses a lone surrogate, which an error may quote.
+    message, stack = (text.encode("utf-8", "backslashreplace").decode() for text in (str(error), stack))
+    return beam.Row(element=element, msg=message, stack=stack, reason=reason)
 
 
 def report_late(times: NDArray[np.int64], horizon: int) -> None:

@@ -1,6 +1,5 @@
 """The stateful DoFn that every transform here builds on: a shard that learns the watermark."""
 
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Final
@@ -15,6 +14,7 @@ from apache_beam.utils.timestamp import Timestamp
 from dedup_transforms.beam.internals import pin_transform_id
 from dedup_transforms.beam.messages import Pack, decode_pack, encode
 from dedup_transforms.beam.reporting import gauge, warn
+from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.ladder import END, END_OF_TIME, SWEEP, Ladder, Progress, Timers
 from dedup_transforms.core.rules import Rules
 from dedup_transforms.core.snapshot import check_settings
@@ -59,10 +59,6 @@ class Shard:
     number: int
     header: Header
     bag: userstate.BagRuntimeState
-
-
-def wall_clock() -> int:
-    return time.time_ns() // 1000
 
 
 class ShardFn(beam.DoFn):

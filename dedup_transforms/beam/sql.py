@@ -2,21 +2,28 @@
 
 import dataclasses
 import math
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import tzinfo
+from datetime import datetime, tzinfo
 from typing import Any, NamedTuple
 
 import apache_beam as beam
 import msgspec
+import numpy as np
 from apache_beam.transforms.window import GlobalWindows
 
-from dedup_transforms.beam.reporting import count, warn
+from dedup_transforms.beam.reporting import count, error_row, warn
 from dedup_transforms.beam.sql_table import Row, Table
 from dedup_transforms.beam.unpacking import Outputs
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.fields import Field, members
-from dedup_transforms.core.reading import EventTimeReader, Function, KeyReader, Selector, parse_record
+from dedup_transforms.core.reading import (
+    EventTimeReader,
+    Function,
+    KeyReader,
+    Selector,
+    check_function,
+    parse_record,
+)
 from dedup_transforms.core.rules import Rules, check_count
 from dedup_transforms.core.times import DurationLike, TimeReader
 
@@ -49,6 +56,8 @@ class WriteToSql(beam.PTransform):
     ) -> None:
         super().__init__()
         check_count(batch_size, "batch_size")
+        check_function(parse, "parse", "json.loads")
+        check_function(value, "value", 'lambda event: event["body"]')
         self._table = Table.at(url, table, Rules.from_settings(lifetime=lifetime).lifetime)
         times = EventTimeReader(event_time, TimeReader(time_unit, time_format, timezone), None)
         self._rows = _RowMaker(KeyReader(key, ignore=ignore), times, parse, value)
@@ -90,11 +99,20 @@ def _as_bytes(value: Any) -> bytes:
 
 
 def _for_json(value: Any) -> Any:
-    """The encoder would drop a row's field names, and write NaN as null."""
+    """The encoder would drop a row's field names, write NaN as null, and refuse NumPy and pandas values."""
+    if isinstance(value, np.datetime64):
+        return str(value)
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind not in "mM":
+        value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"JSON has no {value}")
-    if isinstance(value, Mapping) or hasattr(value, "_asdict") or dataclasses.is_dataclass(value):
-        return {name: _for_json(member) for name, member in (members(value) or {}).items()}
+    if isinstance(value, datetime) and type(value) is not datetime:
+        return value.isoformat()
+    if isinstance(value, Mapping):
+        return {name: _for_json(member) for name, member in value.items()}
+    if hasattr(value, "_asdict") or dataclasses.is_dataclass(value):
+        named = members(value) or {}
+        return {name: _for_json(member) for name, member in named.items() if name is not None}
     return [_for_json(part) for part in value] if isinstance(value, list | tuple) else value
 
 
@@ -136,6 +154,4 @@ class _Insert(beam.DoFn):
     def _failure(self, element: Any, timestamp: Any, reason: str, error: Exception) -> Any:
         count("sql_failed", 1)
         warn("sql_failed", "Rows that can't be written (%s) are going to the failed output.", reason)
-        stack = "".join(traceback.format_exception(error))
-        row = beam.Row(element=element, msg=str(error), stack=stack, reason=reason)
-        return GlobalWindows.windowed_value(row, timestamp)
+        return GlobalWindows.windowed_value(error_row(element, reason, error), timestamp)

@@ -46,6 +46,8 @@ class Table(abc.ABC):
     @staticmethod
     def at(url: str, name: str, lifetime: int | None = None, patience: float = 60) -> "Table":
         """`patience` is how many seconds a database may be out of reach before an insert gives up."""
+        if not isinstance(url, str):
+            raise TypeError(f"the database URL must be text, not {type(url).__name__}")
         if url.startswith("sqlite:///"):
             return _SqliteTable(url.removeprefix("sqlite:///"), name, lifetime, patience)
         if url.startswith(("postgresql://", "postgres://")):

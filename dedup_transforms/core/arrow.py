@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Final, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dedup_transforms.core.arrow_values import UNCONVERTIBLE, python_values
 from dedup_transforms.core.columns import Column, Reading, read_columns
 from dedup_transforms.core.fields import Field
 from dedup_transforms.core.reading import EventTimeReader, Function, KeyReader, parse_record
-
-_UNCONVERTIBLE: Final = (pa.ArrowException, ValueError, OverflowError, KeyError)
 
 
 def read_batch(
@@ -23,22 +22,23 @@ def read_batch(
     stamps: NDArray[np.int64] | None = None,
     parse: Function | None = None,
 ) -> Reading:
-    columns = _Columns(batch)
+    columns = _PythonColumns(batch)
     local_times = clock is not None and clock.times.zone is not None
 
     def column(name: Field) -> Column | None:
-        if parse is not None or name not in columns.names:
+        if parse is not None or not isinstance(name, str) or columns.names.count(name) != 1:
             return None
-        values = batch.column(columns.names.index(name))
+        values = batch.column(name)
         if pa.types.is_dictionary(values.type):
-            values = values.dictionary_decode()
+            with suppress(*UNCONVERTIBLE):
+                values = values.dictionary_decode()
         kind = values.type
         is_number = pa.types.is_integer(kind) or pa.types.is_float64(kind)
         is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
         is_instant = pa.types.is_timestamp(kind) and not (local_times and kind.tz is None)
         # NumPy would turn integers with nulls into floats.
         if is_text or is_instant or (is_number and not values.null_count):
-            with suppress(*_UNCONVERTIBLE):
+            with suppress(*UNCONVERTIBLE):
                 return np.asarray(values.to_numpy(zero_copy_only=False))
         return None if pa.types.is_timestamp(kind) else columns[name]
 
@@ -49,17 +49,13 @@ def read_batch(
     return read_columns(keys, clock, batch.num_rows, column, record, now, stamps)
 
 
-class Timestamp(NamedTuple):
-    """An instant finer than a `datetime` can hold. The readers know it by its name, as they do Beam's."""
-
-    nanos: int
-
-    @property
-    def micros(self) -> int:
-        return self.nanos // 1000
+def read_rows(batch: pa.RecordBatch) -> list[Mapping[str, Any]]:
+    """Reading a cell that Python can't hold raises ValueError."""
+    columns = _PythonColumns(batch)
+    return [_Row(columns, position) for position in range(batch.num_rows)]
 
 
-class _Columns(dict[Field, list[Any]]):
+class _PythonColumns(dict[Field, list[Any]]):
     """Turns each column into Python values when it is first needed."""
 
     def __init__(self, batch: pa.RecordBatch) -> None:
@@ -69,38 +65,22 @@ class _Columns(dict[Field, list[Any]]):
     def __missing__(self, name: Field) -> list[Any]:
         if name not in self.names:
             raise KeyError(name)
-        array = self.batch.column(self.names.index(name))
-        try:
-            self[name] = _to_python(array)
-        except _UNCONVERTIBLE:
-            self[name] = [_cell(array, position) for position in range(len(array))]
+        if self.names.count(name) > 1:
+            self[name] = [ValueError("another column has the same name")] * self.batch.num_rows
+        else:
+            self[name] = python_values(self.batch.column(name))
         return self[name]
 
 
-def _cell(array: pa.Array, position: int) -> Any:
-    try:
-        return _to_python(array.slice(position, 1))[0]
-    except _UNCONVERTIBLE as error:
-        return error  # raised for the row, if it reads this cell
-
-
-def _to_python(array: pa.Array) -> list[Any]:
-    if not (pa.types.is_timestamp(array.type) and array.type.unit == "ns"):
-        return list(array.to_pylist(maps_as_pydicts="strict"))
-    coarse = array.cast(pa.timestamp("us", array.type.tz), safe=False).to_pylist()
-    exact = array.cast(pa.int64()).to_pylist()
-    return [Timestamp(n) if n and n % 1000 else t for t, n in zip(coarse, exact, strict=True)]
-
-
 class _Row(Mapping[str, Any]):
-    def __init__(self, columns: _Columns, position: int) -> None:
+    def __init__(self, columns: _PythonColumns, position: int) -> None:
         self._columns = columns
         self._position = position
 
     def __getitem__(self, name: str) -> Any:
         value = self._columns[name][self._position]
         if isinstance(value, Exception):
-            raise ValueError(f"the column {name!r} holds a value that Python can't: {value}")
+            raise ValueError(f"the column {name!r} can't be read: {value}")
         return value
 
     def __iter__(self) -> Iterator[str]:

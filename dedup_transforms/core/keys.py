@@ -15,7 +15,7 @@ from uuid import UUID
 from xxhash import xxh3_128_digest
 
 from dedup_transforms.core.fields import members
-from dedup_transforms.core.times import MICROSECOND, instant_nanos
+from dedup_transforms.core.times import MICROSECOND, datetime_micros, instant_nanos
 
 KEY_ENCODING_VERSION: Final = 1
 TEXT_TAG: Final = b"s"
@@ -99,7 +99,8 @@ def _encode_scalar(value: Any) -> bytes | None:
     if isinstance(value, date):
         return b"D%x" % value.toordinal()
     if isinstance(value, time):
-        return b"H%x" % instant_nanos(datetime.combine(date(1970, 1, 1), value))  # type: ignore[str-format]
+        micros = datetime_micros(datetime.combine(date(1970, 1, 1), value))
+        return b"H%x" % (micros * 1000 + getattr(value, "nanosecond", 0))
     if isinstance(value, timedelta):
         return b"P%x" % (value // MICROSECOND * 1000 + getattr(value, "nanoseconds", 0))
     return None

@@ -140,6 +140,11 @@ class EventTimeReader:
         )
 
 
+def check_function(function: Function | None, setting: str, example: str) -> None:
+    if function is not None and not callable(function):
+        raise TypeError(f"{setting} must be a function, such as {example}, not {brief(function)}")
+
+
 def parse_record(parse: Function, element: Any) -> Any:
     try:
         return parse(element)

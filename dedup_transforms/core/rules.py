@@ -1,4 +1,4 @@
-"""The rules: which output a valid record leaves by. Every form of the product judges through this file.
+"""The rules: which output a valid record leaves by. One with a time below the horizon is late.
 
 A key that is remembered has *marks*: the times of the arrivals that still matter, each with the digest of
 the payload that was emitted. A mark at time `e` is kept until the horizon (the watermark less the allowed

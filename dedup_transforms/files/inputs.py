@@ -1,7 +1,6 @@
 """The one sequential reader: from a job's inputs to packs of records in the order that they are judged."""
 
 import io
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from datetime import date, timedelta
@@ -9,6 +8,7 @@ from typing import Final
 
 import numpy as np
 
+from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.columns import Reading, read_columns
 from dedup_transforms.core.errors import BadRecord, brief
 from dedup_transforms.core.fields import members
@@ -17,7 +17,7 @@ from dedup_transforms.core.similar import TextReader
 from dedup_transforms.core.table import TIME
 from dedup_transforms.core.times import NEVER
 from dedup_transforms.files.job import Job, Timing
-from dedup_transforms.files.packs import Pack, merge_by_time
+from dedup_transforms.files.packs import FilePack, merge_by_time
 from dedup_transforms.formats.blocks import Block, Fields, Layout, Reader
 from dedup_transforms.formats.dates import AmbiguousDate, FileTimeReader
 from dedup_transforms.formats.detect import open_reader
@@ -27,10 +27,6 @@ from dedup_transforms.formats.streams import open_raw, size_of
 
 CHUNK_BYTES = 2 << 20
 _FEWEST_CHUNK_BYTES: Final = 64 << 10
-
-
-def wall_clock() -> int:
-    return time.time_ns() // 1000
 
 
 def make_clock(timing: Timing, now: int) -> EventTimeReader:
@@ -68,7 +64,7 @@ class Inputs:
             if self._merges or not self._first:
                 self._open(source, name)
 
-    def __iter__(self) -> Iterator[Pack]:
+    def __iter__(self) -> Iterator[FilePack]:
         each = [self._packs(source) for source in range(len(self._names))]
         return merge_by_time(each, self.layout) if self._merges else (pack for one in each for pack in one)
 
@@ -101,7 +97,7 @@ class Inputs:
                 f" and {name} is {reader.layout.shape}"
             )
 
-    def _packs(self, source: int) -> Iterator[Pack]:
+    def _packs(self, source: int) -> Iterator[FilePack]:
         if source not in self._readers:
             self._open(source, self._names[source])
         skip = self._positions[source]
@@ -114,7 +110,7 @@ class Inputs:
             skip = max(skip - len(block.lines), 0)
         self._files[source].close()
 
-    def _read(self, source: int, block: Block, any_valid: bool) -> Pack:
+    def _read(self, source: int, block: Block, any_valid: bool) -> FilePack:
         if self._job.is_live:
             self._now = max(self._now, wall_clock())
         fields = block.parse()
@@ -150,7 +146,7 @@ class Inputs:
                 unclear = np.isin(rows[:, TIME], list(times.unclear))
                 times.unclear.clear()
         sources, sizes = np.full(count, source), np.full(count, block.size / count)
-        return Pack(block.records, sources, block.lines, sizes, rows, unclear, details)
+        return FilePack(block.records, sources, block.lines, sizes, rows, unclear, details)
 
     def _refuse_ambiguous_dates(self, source: int, block: Block, reading: Reading) -> None:
         """Stops a file that is written that way. A stray one among plain times is only a bad record."""

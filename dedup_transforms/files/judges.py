@@ -14,12 +14,12 @@ from dedup_transforms.core.table import TIME, Rows
 from dedup_transforms.core.times import NEVER
 from dedup_transforms.files.job import INLINE, Job
 from dedup_transforms.files.originals import Originals
-from dedup_transforms.files.packs import Pack
+from dedup_transforms.files.packs import FilePack
 from dedup_transforms.formats.errors import FileError
 
 
 class Outcome(NamedTuple):
-    pack: Pack
+    pack: FilePack
     verdicts: Verdicts
     watermarks: NDArray[np.int64]
     """The highest time before each record."""
@@ -46,7 +46,7 @@ class Judge:
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def judge(self, packs: Sequence[Pack]) -> list[Outcome]:
+    def judge(self, packs: Sequence[FilePack]) -> list[Outcome]:
         raise NotImplementedError
 
     def take_retry_delays(self) -> NDArray[np.int64]:
@@ -56,7 +56,7 @@ class Judge:
     def held(self) -> Held:
         raise NotImplementedError
 
-    def _advance(self, pack: Pack) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def _advance(self, pack: FilePack) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Returns each record's watermark and horizon. A record is judged first, and then moves them."""
         if self._job.timing is None and self._job.rules.lifetime is None:
             return (np.full(len(pack.times), NEVER),) * 2
@@ -78,7 +78,7 @@ class KeyJudge(Judge):
     def __len__(self) -> int:
         return len(self._ledger)
 
-    def judge(self, packs: Sequence[Pack]) -> list[Outcome]:
+    def judge(self, packs: Sequence[FilePack]) -> list[Outcome]:
         watermarks, horizons = zip(*map(self._advance, packs), strict=True)
         valid = [pack.times != NEVER for pack in packs]
         work = [
@@ -134,7 +134,7 @@ class SimilarJudge(Judge):
     def __len__(self) -> int:
         return len(self._texts)
 
-    def judge(self, packs: Sequence[Pack]) -> list[Outcome]:
+    def judge(self, packs: Sequence[FilePack]) -> list[Outcome]:
         return list(map(self._judge_pack, packs))
 
     def take_retry_delays(self) -> NDArray[np.int64]:
@@ -144,7 +144,7 @@ class SimilarJudge(Judge):
     def held(self) -> Held:
         return Held(self._watermark, marks=self._texts.snapshot())
 
-    def _judge_pack(self, pack: Pack) -> Outcome:
+    def _judge_pack(self, pack: FilePack) -> Outcome:
         watermarks, horizons = self._advance(pack)
         verdicts = np.full(len(horizons), Verdict.INVALID, np.uint8)
         matches = []

@@ -6,16 +6,17 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, Final
+from typing import Any, Final
 
 import numpy as np
 from xxhash import xxh3_64
 
 from dedup_transforms.core.rules import CONFLICTS, DUPLICATES, LATE, UNIQUE, Verdict
 from dedup_transforms.core.similar import TextReader
+from dedup_transforms.files.disk import measure, partial_of, replacing, sync_folder, writing
 from dedup_transforms.files.job import Job
 from dedup_transforms.files.judges import Outcome
 from dedup_transforms.formats.blocks import Layout
@@ -29,54 +30,6 @@ _REPORT: Final = Layout(".jsonl", "a report")
 
 Extent = tuple[int, str]
 """How many bytes of a file count, and their digest."""
-
-
-def partial_of(path: Path) -> Path:
-    return path.with_name(path.name + ".partial")
-
-
-@contextmanager
-def writing(name: object) -> Iterator[None]:
-    """Names the file, which the error for a full disk doesn't."""
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise FileError(f"{name} can't be written: {error.strerror or error}") from error
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A crash leaves either the old file or the whole new one."""
-    draft = path.with_name(path.name + ".new")
-    with writing(path):
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-        sync_folder(path.parent)
-
-
-def sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # some systems can't sync a folder
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def measure(file: IO[bytes], most: int = sys.maxsize) -> tuple[int, xxh3_64]:
-    length, digest = 0, xxh3_64()
-    while chunk := file.read(min(most - length, 1 << 20)):
-        digest.update(chunk)
-        length += len(chunk)
-    return length, digest
 
 
 class _Sink:
@@ -125,7 +78,7 @@ class _Sink:
                 rest = rest[os.write(self._file.fileno(), rest) :]
 
 
-class Outputs:
+class OutputFiles:
     def __init__(self, job: Job, layout: Layout, names: Sequence[str]) -> None:
         self._job, self._layout, self._names = job, layout, names
         self._folder = None if job.output is None else Path(job.output)
@@ -166,7 +119,7 @@ class Outputs:
         for verdict in self._verdicts:
             sink = self._sinks.get(self._name(verdict))
             if sink and len(chosen := np.flatnonzero(outcome.verdicts == verdict)):
-                sink.write(self._layout.render(outcome.pack.records.take(chosen)))
+                sink.write(self._layout.render(self._layout.take(outcome.pack.records, chosen)))
         if _INVALID in self._sinks:
             details, records = outcome.pack.details, outcome.pack.records
             entries = (

@@ -13,7 +13,7 @@ from dedup_transforms.formats.blocks import Layout, Records
 _FAN_IN: Final = 8
 
 
-class Pack(NamedTuple):
+class FilePack(NamedTuple):
     """Each field has one entry a record."""
 
     records: Records
@@ -33,12 +33,12 @@ class Pack(NamedTuple):
     def times(self) -> NDArray[np.int64]:
         return self.rows[:, TIME]
 
-    def part(self, start: int, stop: int | None = None) -> "Pack":
+    def part(self, start: int, stop: int | None = None) -> "FilePack":
         columns: Sequence[Any] = self
-        return Pack._make(column[start:stop] for column in columns)
+        return FilePack._make(column[start:stop] for column in columns)
 
 
-def merge_by_time(inputs: Sequence[Iterator[Pack]], layout: Layout) -> Iterator[Pack]:
+def merge_by_time(inputs: Sequence[Iterator[FilePack]], layout: Layout) -> Iterator[FilePack]:
     """Always takes the earliest of the inputs' next records, so each input keeps its own order.
 
     That is a stable sort by each input's running maximum, which can be done a pack at a time.
@@ -47,7 +47,7 @@ def merge_by_time(inputs: Sequence[Iterator[Pack]], layout: Layout) -> Iterator[
         groups = [inputs[start : start + _FAN_IN] for start in range(0, len(inputs), _FAN_IN)]
         yield from merge_by_time([merge_by_time(group, layout) for group in groups], layout)
         return
-    waiting: dict[int, tuple[Pack, NDArray[np.int64]]] = {}
+    waiting: dict[int, tuple[FilePack, NDArray[np.int64]]] = {}
 
     def refill(source: int, reached: int) -> None:
         if (pack := next(inputs[source], None)) is None:
@@ -70,5 +70,7 @@ def merge_by_time(inputs: Sequence[Iterator[Pack]], layout: Layout) -> Iterator[
         else:
             order = np.concatenate(part_ranks).argsort(kind="stable")
             records, *others = zip(*parts, strict=True)
-            yield Pack(layout.join(records).take(order), *(np.concatenate(each)[order] for each in others))
+            yield FilePack(
+                layout.take(layout.join(records), order), *(np.concatenate(each)[order] for each in others)
+            )
         refill(shortest, bound)

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
+from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.errors import brief
-from dedup_transforms.files.inputs import Inputs, wall_clock
+from dedup_transforms.files.inputs import Inputs
 from dedup_transforms.files.job import INLINE, Job
 from dedup_transforms.files.judges import Held, Judge, make_judge
-from dedup_transforms.files.outputs import Outputs
-from dedup_transforms.files.packs import Pack
-from dedup_transforms.files.state import Progress, StateFile, fresh_progress
+from dedup_transforms.files.outputs import OutputFiles
+from dedup_transforms.files.packs import FilePack
+from dedup_transforms.files.state import RunProgress, StateFile, fresh_progress
 from dedup_transforms.files.tally import Tally
 from dedup_transforms.formats.errors import FileError
 
@@ -35,7 +36,7 @@ def run_job(job: Job, watch: Watcher, was_stopped: Callable[[], bool]) -> Tally:
 
         inputs = Inputs(job, progress.names, tally.positions, progress.absent, progress.now)
         inputs.open(stack)
-        outputs = Outputs(job, inputs.layout, progress.names)
+        outputs = OutputFiles(job, inputs.layout, progress.names)
         if progress.phase == "reading":
             outputs.open(stack, progress.extents)
             judge = make_judge(job, held, progress.names)
@@ -60,8 +61,8 @@ def _judge_all(
     job: Job,
     inputs: Inputs,
     judge: Judge,
-    outputs: Outputs,
-    progress: Progress,
+    outputs: OutputFiles,
+    progress: RunProgress,
     state: StateFile | None,
     watch: Watcher,
 ) -> None:
@@ -93,12 +94,12 @@ def _judge_all(
         tally.notes += [f"no record has the field {brief(field)}" for field in inputs.absent]
 
 
-def _in_segments(inputs: Inputs, judge: Judge, each_at_once: bool) -> Iterator[tuple[list[Pack], bool]]:
+def _in_segments(inputs: Inputs, judge: Judge, each_at_once: bool) -> Iterator[tuple[list[FilePack], bool]]:
     """Yields packs to judge together, and whether they end a segment.
 
     A pipeline or a commit takes time in proportion to the keys held, so segments grow with them.
     """
-    packs: list[Pack] = []
+    packs: list[FilePack] = []
     records = size = 0.0
     for pack in inputs:
         packs.append(pack)

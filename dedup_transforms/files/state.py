@@ -15,9 +15,10 @@ import msgspec
 
 from dedup_transforms.core.keys import KEY_ENCODING_VERSION
 from dedup_transforms.core.snapshot import check_settings, seal, unseal
+from dedup_transforms.files.disk import measure, replacing, writing
 from dedup_transforms.files.job import Job
 from dedup_transforms.files.judges import Held
-from dedup_transforms.files.outputs import SUMMARY, Extent, measure, replacing, writing
+from dedup_transforms.files.outputs import SUMMARY, Extent
 from dedup_transforms.files.tally import Tally
 from dedup_transforms.formats.errors import FileError
 from dedup_transforms.formats.streams import is_remote, open_raw, size_of
@@ -26,7 +27,7 @@ _KIND: Final = "files --state"
 _VERSION: Final = 1
 
 
-class Progress(msgspec.Struct):
+class RunProgress(msgspec.Struct):
     """One run."""
 
     names: list[str]
@@ -45,14 +46,14 @@ class Progress(msgspec.Struct):
 class _Contents(msgspec.Struct):
     settings: dict[str, str]
     inputs: dict[str, Extent]
-    progress: Progress
+    progress: RunProgress
     watermark: int
     floor: int
     marks_bytes: int
 
 
-def fresh_progress(job: Job, names: Sequence[str], now: int) -> Progress:
-    return Progress(list(names), now, Tally([0] * len(names)), list(job.options.fields))
+def fresh_progress(job: Job, names: Sequence[str], now: int) -> RunProgress:
+    return RunProgress(list(names), now, Tally([0] * len(names)), list(job.options.fields))
 
 
 class StateFile:
@@ -84,7 +85,7 @@ class StateFile:
                 raise FileError(f"--state {self._job.state} is in use by another run") from None
             yield
 
-    def load(self, now: int) -> tuple[Progress, Held]:
+    def load(self, now: int) -> tuple[RunProgress, Held]:
         """Returns the run to carry on with, which is a new one if the last has finished."""
         saved, held = self._read() if self._path.exists() else (None, Held())
         last = saved.progress if saved else None
@@ -125,7 +126,7 @@ class StateFile:
         self._keeps_earlier = saved is not None
         return progress, held
 
-    def commit(self, progress: Progress, held: Held) -> None:
+    def commit(self, progress: RunProgress, held: Held) -> None:
         if self._keeps_earlier:
             with self._path.open("rb") as earlier, replacing(self._before) as copy:
                 shutil.copyfileobj(earlier, copy)
@@ -154,7 +155,7 @@ class StateFile:
         except ValueError as error:
             raise FileError(f"--state {self._job.state}: {lead}{error}") from error
 
-    def _check_same_run(self, last: Progress, inputs: list[str]) -> None:
+    def _check_same_run(self, last: RunProgress, inputs: list[str]) -> None:
         was = {"INPUT": repr(last.inputs), "--output": repr(last.output), **last.flags}
         now = {"INPUT": repr(inputs), "--output": repr(self._output), **self._job.flags}
         if changes := [f"{name} was {was.get(name)}" for name in now if was.get(name) != now[name]]:
@@ -163,7 +164,7 @@ class StateFile:
                 f" Finish it with those{self._or_abandon(last)}"
             )
 
-    def _or_abandon(self, last: Progress) -> str:
+    def _or_abandon(self, last: RunProgress) -> str:
         if last.phase == "publishing":
             return ""  # its results may be out already, and judging its inputs again would emit them twice
         undo = (

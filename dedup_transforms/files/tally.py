@@ -11,7 +11,7 @@ from dedup_transforms.core.times import NEVER, SECOND, show_duration, show_time
 from dedup_transforms.files.delays import Delays
 from dedup_transforms.files.job import Job
 from dedup_transforms.files.judges import Outcome
-from dedup_transforms.files.packs import Pack
+from dedup_transforms.files.packs import FilePack
 
 _MANY_LATE: Final = 100
 _NOT_SECONDS: Final = {
@@ -154,7 +154,7 @@ class Tally(msgspec.Struct):
         return warnings
 
 
-def _place(pack: Pack, at: int, names: Sequence[str]) -> str:
+def _place(pack: FilePack, at: int, names: Sequence[str]) -> str:
     return f"{names[pack.sources[at]]} line {pack.lines[at]}"
 
 

@@ -15,7 +15,7 @@ from dedup_transforms.core.reading import EventTimeReader, KeyReader
 from dedup_transforms.formats.streams import TOO_LONG, Overlong
 
 Records = Any
-"""Records as they are stored: a NumPy array of bytes, or an Arrow batch. Both have slices and `take`."""
+"""Records as they are stored: a NumPy array of bytes, or an Arrow batch. Both have slices."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,9 @@ class Layout:
 
     def join(self, parts: Sequence[Records]) -> Records:
         return np.concatenate(parts)
+
+    def take(self, records: Records, positions: NDArray[np.intp]) -> Records:
+        return records.take(positions)
 
     def render(self, records: Records) -> bytes:
         return self.separator.join(records.tolist())

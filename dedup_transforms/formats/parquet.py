@@ -10,11 +10,13 @@ from typing import IO, Any, ClassVar, Final
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from dedup_transforms.core.arrow import read_batch
+from dedup_transforms.core.arrow import read_batch, read_rows
+from dedup_transforms.core.arrow_rows import take_rows
 from dedup_transforms.core.columns import Reading
 from dedup_transforms.core.errors import brief
-from dedup_transforms.core.fields import MISSING, get_field
+from dedup_transforms.core.fields import MISSING, Field, get_field
 from dedup_transforms.core.reading import EventTimeReader, KeyReader
 from dedup_transforms.formats.blocks import Block, Fields, Layout, Reader, ReadOptions, Records
 from dedup_transforms.formats.errors import FileError
@@ -35,8 +37,9 @@ def read_parquet(name: str, raw: io.BufferedReader, options: ReadOptions, chunk_
     except (pa.ArrowException, OSError) as error:
         raise FileError(f"{name} is cut off, damaged or not Parquet: {error}") from error
     schema = file.schema_arrow
+    row = pa.struct(schema)
     for field in options.fields:
-        if get_field(_members(pa.struct(schema)), field) is MISSING and not _is_in_collection(schema, field):
+        if get_field(_members(row), field) is MISSING and not _leads_into_collection(row, field):
             raise FileError(
                 f"{name} has no column {brief(field)}; its columns are {show_names(schema.names)}"
             )
@@ -48,61 +51,51 @@ def _members(kind: Any) -> Any:
     return {field.name: _members(field.type) for field in kind} if pa.types.is_struct(kind) else None
 
 
-def _is_in_collection(schema: Any, field: str) -> bool:
+def _leads_into_collection(kind: Any, path: str) -> bool:
     """Only the rows can tell what a list or a map holds."""
-    return any(field.startswith(f"{column.name}.") and "list<" in str(column.type) for column in schema)
-
-
-def _without_views(kind: Any) -> Any:
-    """Arrow can't pick rows out of its view types, which Polars writes."""
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        make = pa.list_ if pa.types.is_list(kind) else pa.large_list
-        return make(kind.value_field.with_type(_without_views(kind.value_type)))
-    return {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(kind), kind)
+    if not pa.types.is_struct(kind):
+        return bool(pa.types.is_nested(kind))
+    return any(
+        _leads_into_collection(field.type, path.removeprefix(f"{field.name}."))
+        for field in kind
+        if path.startswith(f"{field.name}.")
+    )
 
 
 def _blocks(name: str, file: Any, chunk_bytes: int) -> Iterator[Block]:
     stored = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
     rows = min(1 + 4 * chunk_bytes * file.metadata.num_rows // max(stored, 1), _MOST_BATCH_ROWS)
-    schema = pa.schema(_without_views(pa.struct(file.schema_arrow)))
     first = 1
     try:
         # Arrow can't read a nested dictionary in a batch that spans row groups.
         for group in range(file.num_row_groups):
-            for stored_batch in file.iter_batches(rows, row_groups=[group], use_threads=False):
-                batch = stored_batch if stored_batch.schema == schema else stored_batch.cast(schema)
+            for batch in file.iter_batches(rows, row_groups=[group], use_threads=False):
                 lines = np.arange(first, first + len(batch))
                 first += len(batch)
-                yield Block(batch, lines, batch.nbytes, partial(_Columns, batch))
+                yield Block(batch, lines, batch.nbytes, partial(_ParquetFields, batch))
     except (pa.ArrowException, OSError) as error:
         raise FileError(f"{name} is damaged after row {first - 1}: {error}") from error
 
 
-class _Columns(Fields):
+class _ParquetFields(Fields):
     def __init__(self, batch: Any) -> None:
         self._batch = batch
 
     @cached_property
     def values(self) -> Sequence[Any]:  # type: ignore[override]
-        return _to_python(self._batch)
+        return read_rows(self._batch)
 
     def __len__(self) -> int:
         return len(self._batch)
+
+    def column(self, name: Field) -> None:
+        """A cell may be unreadable, so each is left to the one-at-a-time readers."""
 
     def read(self, keys: KeyReader, clock: EventTimeReader | None, now: int) -> Reading:
         return read_batch(keys, clock, self._batch, now)
 
 
-def _to_python(batch: Any) -> list[dict[str, Any]]:
-    return [
-        dict(zip(batch.schema.names, map(_value, row), strict=True))
-        for row in zip(*batch.columns, strict=True)
-    ]
-
-
-def _value(scalar: Any) -> Any:
+def _shown(scalar: Any) -> Any:
     try:
         return scalar.as_py()
     except (ValueError, OverflowError):  # nanoseconds, or a year that Python's datetime doesn't have
@@ -122,6 +115,9 @@ class _ParquetLayout(Layout):
         except pa.ArrowException as error:  # such as more categories than a dictionary's index can number
             raise FileError(f"the inputs' rows can't be merged under one schema: {error}") from error
 
+    def take(self, records: Records, positions: NDArray[np.intp]) -> Records:
+        return take_rows(records, positions)
+
     def render(self, records: Records) -> bytes:
         sink = io.BytesIO()
         with pa.ipc.new_stream(sink, records.schema) as stream:
@@ -129,7 +125,8 @@ class _ParquetLayout(Layout):
         return sink.getvalue()
 
     def show(self, records: Records, position: int) -> str:
-        return json.dumps(_to_python(records.slice(position, 1))[0], default=str, ensure_ascii=False)
+        row = {name: _shown(records.column(at)[position]) for at, name in enumerate(records.schema.names)}
+        return json.dumps(row, default=str, ensure_ascii=False)
 
     def convert(self, rendered: IO[bytes], target: IO[bytes]) -> None:
         end = rendered.seek(0, io.SEEK_END)

@@ -235,6 +235,11 @@ def test_a_misspelt_compare_field_is_warned_of(caplog):
     assert "fields of compare" in caplog.text
 
 
+def test_a_misspelt_compare_field_is_warned_of_in_batches(caplog):
+    FN_API.batch(DeduplicateBatches("id", compare="cnets"), [pa.table({"id": [1], "cents": [1]})])
+    assert "fields of compare" in caplog.text
+
+
 def test_batches_of_a_type_that_arrow_can_t_take_from(layout):
     batch = pa.record_batch({"id": pa.array(["a", "b", "a", None], pa.string_view())})
     result = FN_API.batch(DeduplicateBatches("id", layout=layout), [batch])

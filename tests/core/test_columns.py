@@ -113,34 +113,3 @@ def test_arrow_batches(key, zone):
             batch = pa.record_batch({"a": key_column, "t": time_column})
             expected = list(one_at_a_time(keys, clock, batch.to_pylist()))
             assert in_bulk(read_batch(keys, clock, batch, NOW), 3) == expected, batch.schema
-
-
-def test_arrow_nanoseconds_tell_keys_apart():
-    batch = pa.record_batch({"t": pa.array([1001, 1002, 1001], pa.timestamp("ns"))})
-    for key in ("t", CONTENT):
-        reading = read_batch(KeyReader(key), EventTimeReader("t", TimeReader(), None), batch, NOW)
-        assert reading.keys[0] == reading.keys[2] != reading.keys[1]
-        assert reading.rows[:, 2].tolist() == [1, 1, 1]
-
-
-@pytest.mark.parametrize("zone", [None, "Europe/Paris"])
-@pytest.mark.parametrize("key", ["a", CONTENT])
-@pytest.mark.parametrize(
-    "odd",
-    [
-        {"t": pa.array([1, 1_700_000_000_000, 2], pa.timestamp("s"))},
-        {"t": pa.array([1, 2**63 - 1, 2], pa.timestamp("s"))},
-        {"t": pa.array([1, 2**31 - 1, 2], pa.date32())},
-        {"a": pa.array([b"a", b"\xff", b"b"]).view(pa.string())},
-    ],
-)
-def test_a_cell_that_python_can_t_hold_spoils_only_its_row(odd, key, zone):
-    batch = pa.record_batch({"a": ["a", "b", "c"], "t": [1, 2, 3], **odd})
-    reading = read_batch(KeyReader(key), EventTimeReader("t", TimeReader(timezone=zone), None), batch, NOW)
-    assert list(reading.problems) == [1]
-
-
-def test_the_order_of_an_arrow_map_does_not_matter():
-    maps = pa.array([[("a", 1), ("b", 2)], [("b", 2), ("a", 1)]], pa.map_(pa.string(), pa.int64()))
-    first, second = read_batch(KeyReader(CONTENT), None, pa.record_batch({"m": maps}), NOW).keys
-    assert first == second

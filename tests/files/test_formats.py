@@ -312,9 +312,19 @@ def test_parquet_by_path_by_content_and_to_standard_output(dedup, refusal):
 def test_parquet_with_view_types(dedup):
     view = pa.string_view()
     columns = {"id": pa.array(["a", "b", "a"], view), "tags": pa.array([["x"]] * 3, pa.list_(view))}
+    columns["map"] = pa.array([[("k", "v" * 20)], None, []], pa.map_(view, view))
+    columns["pair"] = pa.array([["x", "y"]] * 3, pa.list_(view, 2))
+    columns["json"] = pa.array(["1"] * 3, pa.json_(view))
     pq.write_table(pa.table(columns), "a.parquet")
     unique = pq.read_table(dedup("a.parquet --key id").folder / "unique.parquet")
     assert unique.equals(pq.read_table("a.parquet").slice(0, 2))
+
+
+def test_a_parquet_key_may_be_in_a_map_or_a_list(dedup, refusal):
+    maps = pa.array([[("k", n)] for n in (1, 2, 1)], pa.map_(pa.string(), pa.int64()))
+    pq.write_table(pa.table({"m": maps, "s": [{"l": [n], "n": n} for n in (1, 2, 1)]}), "a.parquet")
+    assert dedup("a.parquet --key m.k").counts == dedup("a.parquet --key s.l.0").counts == (2, 1, 0, 0)
+    assert "no column 's.x'" in refusal("a.parquet --key s.x")
 
 
 class ShelfFileSystem(LocalFileSystem):
