@@ -100,6 +100,13 @@ class Job:
         begun = max((entry["id"] for entry in self.rest("/checkpoints")["history"]), default=0)
         self.wait_for("a checkpoint", lambda: any(entry["id"] > begun for entry in self.checkpoints()))
 
+    def take_checkpoint(self) -> None:
+        """For a job whose checkpoint interval is too long to wait for."""
+        path = f"/checkpoints/{self.rest('/checkpoints', 'POST')['request-id']}"
+        outcome = self.wait_for("a checkpoint", lambda: self.rest(path).get("operation"))
+        if not outcome.get("checkpointId"):
+            raise ClusterError(f"the checkpoint failed: {outcome}")
+
     def savepoint(self) -> str:
         return self._await_savepoint(self.rest("/savepoints", "POST", **{"cancel-job": False}))
 

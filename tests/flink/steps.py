@@ -50,14 +50,13 @@ def table_rows(postgres, traffic):
 
 
 def crash(job, traffic, kill):
-    """Kills something under load, and waits until the job has restored a checkpoint and taken the next."""
+    """Kills something under load, and waits until the job has restored a checkpoint and caught up."""
     restores = job.rest("/checkpoints")["counts"]["restored"]
     job.may_fail = True
     kill()
     job.wait_for("a restore", lambda: job.rest("/checkpoints")["counts"]["restored"] > restores)
     sent = len(traffic.sent)
     job.wait_for("it caught up", lambda: traffic.has_come_out(range(sent)))
-    job.wait_for_checkpoint()
 
 
 def replace_task_manager(flink):

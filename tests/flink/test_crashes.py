@@ -6,18 +6,30 @@ from collections import Counter
 from tests.flink.checker import check
 from tests.flink.steps import LATENESS, command, crash, replace_task_manager, table_flags, table_rows
 
+# A periodic checkpoint could land just before a kill, which would then have nothing to replay.
+ONLY_ON_REQUEST = f"--checkpointing_interval={10**12}"
+
+
+def write_past_a_checkpoint(job, postgres, traffic):
+    job.take_checkpoint()
+    acknowledged = len(traffic.sent)
+    job.wait_for("the batch in flight was sent", lambda: len(traffic.sent) > acknowledged)
+    covered = [sent.message.key for sent in traffic.sent]
+    job.wait_for("a later record came out", lambda: traffic.has_come_out([len(covered)]))
+    job.wait_for("a later row was written", lambda: len(table_rows(postgres, traffic)) > len(set(covered)))
+
 
 def test_each_key_is_in_the_table_once(flink, kafka, postgres, traffic, layout):
-    flags = [*table_flags(postgres, traffic), f"--kafka-config={kafka.sasl_config}"]
+    flags = [*table_flags(postgres, traffic), f"--kafka-config={kafka.sasl_config}", ONLY_ON_REQUEST]
     with command(flink, traffic, layout, *flags, address=kafka.sasl_address) as job:
         early = traffic.send_events(100)
         job.wait_for("the first records came out", traffic.has_come_out)
         with traffic.load(per_second=500 if layout == "sharded" else 50):
-            job.wait_for_checkpoint()
-            crash(job, traffic, lambda: replace_task_manager(flink))
-            crash(job, traffic, flink.kill_python_workers)
+            for kill in (lambda: replace_task_manager(flink), flink.kill_python_workers):
+                write_past_a_checkpoint(job, postgres, traffic)
+                crash(job, traffic, kill)
         job.wait_for("all came out", traffic.has_come_out)
-        job.wait_for_checkpoint()
+        job.take_checkpoint()
         shown = json.dumps([job.rest(), job.rest("/plan"), job.rest("/config"), job.failures()])
 
     check(traffic, LATENESS, replays=True)

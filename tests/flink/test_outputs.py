@@ -167,7 +167,8 @@ def test_the_password_is_only_in_the_connectors_own_settings(flink, kafka, traff
     job.write(job.read(traffic.topic), traffic.topic_of("unique"))
     graph = job.pipeline.to_runner_api()
     assert kafka.password.encode() in graph.SerializeToString()
-    for step in graph.components.transforms.values():
-        step.spec.ClearField("payload")
+    # Java serialises the connector, with its settings, into its steps and into its records' coder.
+    for part in [*graph.components.transforms.values(), *graph.components.coders.values()]:
+        part.spec.ClearField("payload")
     leaked = kafka.password.encode() in graph.SerializeToString()
     assert not leaked

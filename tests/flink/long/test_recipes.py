@@ -48,6 +48,7 @@ def test_rows_stay_a_lifetime_apart_through_a_crash(flink, postgres, traffic, la
         job.wait_for_checkpoint()
         outputs(job, traffic, beats(now_ms() - 1000))
         crash(job, traffic, flink.kill_python_workers)
+        job.wait_for_checkpoint()
     kept = defaultdict(list)
     for row in table_rows(postgres, traffic):
         kept[row["event_id"]].append(row["created_at"])
@@ -103,6 +104,7 @@ def test_keys_in_rocksdb_survive_a_crash(flink, traffic):
         outputs(job, traffic, known)
         job.wait_for_checkpoint()
         crash(job, traffic, flink.kill_python_workers)
+        job.wait_for_checkpoint()
         assert outputs(job, traffic, known) == {"duplicates"}
     check(traffic, 600, replays=True)
 
