@@ -8,7 +8,7 @@ import subprocess
 import uuid
 from pathlib import Path
 
-from confluent_kafka.admin import AdminClient, NewTopic  # type: ignore[attr-defined]
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic  # type: ignore[attr-defined]
 
 from cluster.jars import kafka_jars
 from cluster.processes import HOST, ClusterError, Process, free_port, is_listening, java, wait_for
@@ -70,6 +70,10 @@ class Kafka:
         for created in admin.create_topics(topics).values():
             created.result(60)
         wait_for("the new topics", lambda: partitions.keys() <= admin.list_topics(timeout=30).topics.keys())
+
+    def grow_topic(self, name: str, partitions: int) -> None:
+        admin = AdminClient({"bootstrap.servers": self.address})
+        admin.create_partitions([NewPartitions(name, partitions)])[name].result(60)
 
     def stop(self) -> None:
         self._process.stop()

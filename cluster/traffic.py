@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 
 from cluster.kafka import Kafka
-from cluster.processes import ClusterError
+from cluster.processes import ClusterError, wait_for
 
 OUTPUTS = ("unique", "duplicates", "late", "invalid", "conflicts")
 _PRODUCER = {
@@ -75,6 +75,15 @@ class Traffic:
 
     def topic_of(self, output: str) -> str:
         return f"{self.topic}-{output}"
+
+    def grow_to(self, partitions: int) -> None:
+        self._kafka.grow_topic(self.topic, partitions)
+        wait_for(
+            "the new partitions",
+            lambda: (
+                len(self._producer.list_topics(self.topic, 30).topics[self.topic].partitions) == partitions
+            ),
+        )
 
     def flags(self, address: str | None = None) -> list[str]:
         """The `kafka` command's flags for these topics."""

@@ -31,6 +31,9 @@ def run(args: argparse.Namespace, beam_args: Sequence[str]) -> int:
     _say("The job is submitted. Flink's dashboard shows any failure that it restarts from.")
     if any(flag.startswith("--savepoint_path") for flag in args.flink_args):
         _say("Check there that it takes a checkpoint: a refused restore is such a failure.")
+        _say(
+            "It reads the savepoint's partitions with the savepoint's Kafka settings, and no added partition."
+        )
     try:
         result.wait_until_finish()
     except Exception as error:

@@ -6,6 +6,8 @@ import sqlite3
 import zipfile
 from collections import Counter, defaultdict
 from itertools import pairwise
+from pathlib import Path
+from urllib.parse import urlsplit
 
 from confluent_kafka import Consumer, TopicPartition
 
@@ -94,6 +96,47 @@ def test_content_a_group_and_append_times(flink, kafka):
         assert outputs(job, traffic, [Message(None, b'{"attempt": 2, "a": 1}', 1)]) == {"duplicates"}
         partition = [TopicPartition(traffic.topic, 0)]
         job.wait_for("it committed", lambda: group.committed(partition, 10)[0].offset == 2)
+
+
+def test_a_config_provider_keeps_the_password_out_of_savepoints(flink, kafka, traffic, tmp_path):
+    secrets, config = tmp_path / "secrets.properties", tmp_path / "client.properties"
+    secrets.write_text(f"password={kafka.password}\n")
+    config.write_text(
+        kafka.sasl_config.read_text().replace(kafka.password, f"${{file:{secrets}:password}}")
+        + "config.providers=file\n"
+        + "config.providers.file.class=org.apache.kafka.common.config.provider.FileConfigProvider\n"
+    )
+
+    def saves_the_password(config):
+        with command(
+            flink, traffic, "sharded", f"--kafka-config={config}", address=kafka.sasl_address
+        ) as job:
+            assert outputs(job, traffic, events()) == {"unique"}
+            folder = Path(urlsplit(job.savepoint()).path)
+        return any(kafka.password.encode() in file.read_bytes() for file in folder.iterdir())
+
+    assert saves_the_password(kafka.sasl_config)
+    assert not saves_the_password(config)
+
+
+def test_only_a_fresh_job_reads_an_added_partition(flink, postgres, traffic):
+    flags = [*table_flags(postgres, traffic), "--allowed-lateness=10m"]
+    with command(flink, traffic, "sharded", *flags) as job:
+        outputs(job, traffic, events())
+        savepoint = job.savepoint()
+    traffic.grow_to(partitions=3)
+    added = traffic.send(events(), partition=2)
+    with command(flink, traffic, "sharded", *flags, f"--savepoint_path={savepoint}") as job:
+        later = traffic.send(events(), partition=0)
+        job.wait_for("the old partitions were read", lambda: traffic.has_come_out(later))
+        job.wait_for_checkpoint()
+        assert traffic.outputs_of(added) == set()
+        assert "no added partition" in job.client.output()
+    with command(flink, traffic, "sharded", *flags) as job:
+        job.wait_for("all came out", traffic.has_come_out)
+        job.wait_for_checkpoint()
+    ids = Counter(row["event_id"].encode() for row in table_rows(postgres, traffic))
+    assert ids == Counter(sent.message.key for sent in traffic.sent)
 
 
 def test_keys_in_rocksdb_survive_a_crash(flink, traffic):
