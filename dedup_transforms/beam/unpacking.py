@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import compress, repeat
+from operator import itemgetter
 from typing import Any, Final
 
 import apache_beam as beam
@@ -45,8 +46,10 @@ class Unpack(beam.DoFn):
         if self.verdict not in verdicts:
             return ()
         count(self.name, verdicts.count(self.verdict))
-        encoded, stamps, windows = zip(*compress(items, verdicts.translate(self._selector)), strict=True)
-        # Nested maps, so that no Python frame runs for each element.
+        chosen = list(compress(items, verdicts.translate(self._selector)))
+        # Nested maps, so that no Python frame runs for each element. zip(*chosen) would make an iterator
+        # for each, which sets the garbage collector off.
+        encoded, stamps, windows = (map(itemgetter(part), chosen) for part in range(3))
         elements = map(self._coder.get_impl().decode, encoded)
         restored = repeat(GLOBAL) if self._window_coder is None else map(self.windows, windows)
         return map(windowed_value.create, elements, stamps, restored)
