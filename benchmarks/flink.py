@@ -98,6 +98,16 @@ def burst_rate(cluster: Cluster, side: str, count: int) -> float:
     return count * 1000 / (times[-1] - start)
 
 
+def lag_behind_flink(job: Job) -> float:
+    """Seconds from the learned watermark to the source's."""
+    while True:
+        learned = min(job.metrics("watermark_ms"))
+        # A source that has finished, such as that of the greetings, stands at the end of time.
+        flinks = max(mark for mark in job.metrics("currentOutputWatermark") if mark <= now_ms())
+        if learned == min(job.metrics("watermark_ms")):  # Flink may refresh its metrics between two reads.
+            return (flinks - learned) / 1000
+
+
 def delays(cluster: Cluster, side: str, seconds: int) -> dict[str, float]:
     """Paces the workload into a running job. A delay lasts from the send to the append of the output."""
     source = new_topic(cluster)
@@ -105,7 +115,7 @@ def delays(cluster: Cluster, side: str, seconds: int) -> dict[str, float]:
     warm_up = 10
     records = events((warm_up + seconds) * PACE)
     sent: dict[str, int] = {}
-    lags, first_known = [], None
+    lags, gaps, first_known = [], [], None
     with running(cluster, side, source) as (job, _, out):
         job.wait_for_checkpoint()
         start = now_ms()
@@ -121,6 +131,7 @@ def delays(cluster: Cluster, side: str, seconds: int) -> dict[str, float]:
                     first_known = (now_ms() - start) / 1000
                 if lag is not None and step >= warm_up * 100:
                     lags.append(lag)
+                    gaps.append(lag_behind_flink(job))
         producer.flush()
         appended: dict[str, int] = {}
 
@@ -135,8 +146,10 @@ def delays(cluster: Cluster, side: str, seconds: int) -> dict[str, float]:
     if lags and first_known is not None:
         figures |= {
             "watermark known after": first_known,
-            "median lag": statistics.median(lags),
-            "largest lag": max(lags),
+            "median lag behind Flink's": statistics.median(gaps),
+            "largest": max(gaps),
+            "median lag behind the clock": statistics.median(lags),
+            "its largest": max(lags),
         }
     return figures
 
