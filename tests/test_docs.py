@@ -15,8 +15,11 @@ PRELUDE = """
 import logging
 from apache_beam.runners.portability.prism_runner import PrismJobServer
 PrismJobServer._resolve_source_path = lambda self: {prism!r}
-logging.basicConfig(level=logging.INFO)
+logging.basicConfig(level=logging.INFO, force=True)
 """
+# Prism's own words: Beam frames them differently from one Python version to another.
+RAN_ON_PRISM = "pipeline done!"
+FELL_BACK = "Falling back"
 
 
 def examples(page):
@@ -36,13 +39,15 @@ def run(page, folder, prism):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_without_prism(page, tmp_path):
-    assert "PrismRunner:pipeline done" not in run(page, tmp_path, str(tmp_path / "absent"))
+    log = run(page, tmp_path, str(tmp_path / "absent"))
+    assert RAN_ON_PRISM not in log
+    assert FELL_BACK in log or page != PAGES[0]
 
 
 def test_the_readme_with_prism(tmp_path, prism):
     log = run(PAGES[0], tmp_path, prism)
-    assert "PrismRunner:pipeline done" in log
-    assert "Falling back" not in log
+    assert RAN_ON_PRISM in log
+    assert FELL_BACK not in log
 
 
 def anchors(page):
