@@ -1,6 +1,7 @@
 """What the scenarios have in common."""
 
 import json
+from collections import Counter
 
 import psycopg
 
@@ -47,6 +48,11 @@ def table_rows(postgres, traffic):
         return [
             json.loads(record) for (record,) in connection.execute(f'SELECT record FROM "{traffic.topic}"')
         ]
+
+
+def table_keys(postgres, traffic):
+    """How many rows each key has."""
+    return Counter(row["event_id"].encode() for row in table_rows(postgres, traffic))
 
 
 def crash(job, traffic, kill):

@@ -4,7 +4,15 @@ import json
 from collections import Counter
 
 from tests.flink.checker import check
-from tests.flink.steps import LATENESS, command, crash, replace_task_manager, table_flags, table_rows
+from tests.flink.steps import (
+    LATENESS,
+    command,
+    crash,
+    replace_task_manager,
+    table_flags,
+    table_keys,
+    table_rows,
+)
 
 # A periodic checkpoint could land just before a kill, which would then have nothing to replay.
 ONLY_ON_REQUEST = f"--checkpointing_interval={10**12}"
@@ -36,9 +44,7 @@ def test_each_key_is_in_the_table_once(flink, kafka, postgres, traffic, layout):
     times_out = Counter(record.serial for record in traffic.received())
     assert max(times_out.values()) > 1, "no crash replayed anything, so the table proves nothing"
     assert max(times_out[serial] for serial in early) == 1, "a checkpoint had covered these"
-    assert Counter(row["event_id"].encode() for row in table_rows(postgres, traffic)) == Counter(
-        {sent.message.key for sent in traffic.sent}
-    )
+    assert table_keys(postgres, traffic) == Counter({sent.message.key for sent in traffic.sent})
     for text in [shown, *(log.read_text(errors="replace") for log in flink.folder.glob("*.log"))]:
         leaked = kafka.password in text or postgres.password in text
         assert not leaked

@@ -14,7 +14,17 @@ from confluent_kafka import Consumer, TopicPartition
 from cluster.jobs import KAFKA_COMMAND, Job
 from cluster.traffic import Message, Traffic, new_event, now_ms
 from tests.flink.checker import check
-from tests.flink.steps import LATENESS, OPTIONS, command, crash, events, outputs, table_flags, table_rows
+from tests.flink.steps import (
+    LATENESS,
+    OPTIONS,
+    command,
+    crash,
+    events,
+    outputs,
+    table_flags,
+    table_keys,
+    table_rows,
+)
 
 
 def test_replaying_the_late_topic_recovers_records_and_doubles_none(flink, kafka, postgres, traffic):
@@ -34,8 +44,7 @@ def test_replaying_the_late_topic_recovers_records_and_doubles_none(flink, kafka
         flink, [*KAFKA_COMMAND, *replay, "--allowed-lateness=3650d", "--discard=late,invalid,failed", *table]
     ) as job:
         job.wait_for("it wrote them all", lambda: sum(job.metrics("sql_written")) == 200)
-    ids = Counter(row["event_id"].encode() for row in table_rows(postgres, traffic))
-    assert ids == Counter(message.key for message in retried + never_seen)
+    assert table_keys(postgres, traffic) == Counter(message.key for message in retried + never_seen)
 
 
 def test_rows_stay_a_lifetime_apart_through_a_crash(flink, postgres, traffic, layout):
@@ -135,8 +144,7 @@ def test_only_a_fresh_job_reads_an_added_partition(flink, postgres, traffic):
     with command(flink, traffic, "sharded", *flags) as job:
         job.wait_for("all came out", traffic.has_come_out)
         job.wait_for_checkpoint()
-    ids = Counter(row["event_id"].encode() for row in table_rows(postgres, traffic))
-    assert ids == Counter(sent.message.key for sent in traffic.sent)
+    assert table_keys(postgres, traffic) == Counter(sent.message.key for sent in traffic.sent)
 
 
 def test_keys_in_rocksdb_survive_a_crash(flink, traffic):

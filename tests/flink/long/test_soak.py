@@ -7,7 +7,7 @@ import time
 from collections import Counter
 
 from tests.flink.checker import check
-from tests.flink.steps import LATENESS, command, crash, replace_task_manager, table_flags, table_rows
+from tests.flink.steps import LATENESS, command, crash, replace_task_manager, table_flags, table_keys
 
 MINUTES = float(os.environ.get("SOAK_MINUTES", 20))
 PER_SECOND = 200
@@ -52,7 +52,7 @@ def test_nothing_is_lost_or_doubled_and_state_stays_flat(flink, postgres, traffi
 
     check(traffic, LATENESS, replays=True)
     emitted = {record.message.key for record in traffic.received() if record.output == "unique"}
-    assert Counter(row["event_id"].encode() for row in table_rows(postgres, traffic)) == Counter(emitted)
+    assert table_keys(postgres, traffic) == Counter(emitted)
     assert emitted == {sent.message.key for sent in traffic.sent}
     assert outputs["late"] > 0
     assert medians[-1] < 1.25 * medians[0]
