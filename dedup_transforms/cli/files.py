@@ -8,8 +8,8 @@ from dedup_transforms.cli.files_flags import add_arguments as add_arguments
 from dedup_transforms.cli.files_job import make_job
 from dedup_transforms.cli.report import ProgressBar, print_summary
 from dedup_transforms.cli.signals import ending_on_signal
-from dedup_transforms.core.criteria import cap_warning
 from dedup_transforms.core.rules.rules import Verdict
+from dedup_transforms.core.settings import cap_warning
 from dedup_transforms.files.run import run_job
 
 

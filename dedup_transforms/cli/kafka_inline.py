@@ -10,7 +10,7 @@ from dedup_transforms.cli.errors import UsageError, printable, say
 from dedup_transforms.cli.kafka_request import Request
 from dedup_transforms.cli.options import naming_flags
 from dedup_transforms.clock import wall_clock
-from dedup_transforms.core.criteria import Criteria, cap_warning
+from dedup_transforms.core.settings import Settings, cap_warning
 from dedup_transforms.kafka.broker import Broker
 from dedup_transforms.kafka.errors import Interrupted, JobError
 from dedup_transforms.kafka.inline import InlineJob
@@ -66,7 +66,7 @@ def _build(request: Request) -> InlineJob:
     args = request.args
     with naming_flags():
         rules = {name: value for name, value in request.settings.items() if name not in _ONLY_FOR_SHARDS}
-        criteria = Criteria.from_settings(**rules, keeps_latest=request.keeps_latest)
+        criteria = Settings.of(**rules, keeps_latest=request.keeps_latest)
         seen_since = criteria.read_seen_since(args.seen_since, wall_clock())
         if warning := cap_warning(criteria.rules, "--max-keys"):
             LOGGER.warning("%s", warning)

@@ -6,11 +6,11 @@ from typing import Any, Final
 
 import msgspec
 
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.records.fields import members
 from dedup_transforms.core.records.keys import CONTENT
 from dedup_transforms.core.records.reading import KeyReader
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.files.job import Job
 from dedup_transforms.formats.blocks import Fields, Layout
 from dedup_transforms.formats.errors import FileError
@@ -46,7 +46,7 @@ class KeyForm(msgspec.Struct):
         """Goes by an input's first records, so a stray value among them is no move."""
         if not isinstance(job.keys, KeyReader):
             return
-        key_of, by_content, rows = Criteria(job.keys).key_of, job.keys.key is CONTENT, []
+        key_of, by_content, rows = Settings(job.keys).key_of, job.keys.key is CONTENT, []
         for position in range(min(len(fields), _SAMPLE_RECORDS)):
             with suppress(BadRecord):
                 job.keys.read_key(record := fields.record(position))

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
-from dedup_transforms.core.criteria import describe_latest
 from dedup_transforms.core.records.json_numbers import describe_numbers
 from dedup_transforms.core.records.reading import KeyReader
 from dedup_transforms.core.records.versions import VersionReader
 from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, KEEP_FIRST_VERDICTS, Rules, Verdict
+from dedup_transforms.core.settings import describe_latest
 from dedup_transforms.formats.blocks import Folders, ReadOptions
 from dedup_transforms.formats.streams import STDIN
 from dedup_transforms.similar.texts import DEFAULT_THRESHOLD, TextReader

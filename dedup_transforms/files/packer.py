@@ -6,13 +6,13 @@ from datetime import date, timedelta
 import numpy as np
 
 from dedup_transforms.clock import wall_clock
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import BadRecord, brief
 from dedup_transforms.core.micros import NEVER
 from dedup_transforms.core.records.columns import Reading, read_columns, with_versions
 from dedup_transforms.core.records.fields import members
 from dedup_transforms.core.records.reading import EventTimeReader
 from dedup_transforms.core.rules.table import TIME
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.files.job import Job, Timing
 from dedup_transforms.files.ordering import OrderDoubts
 from dedup_transforms.files.packs import FilePack
@@ -64,7 +64,7 @@ class Packer:
                     reading, fields.record, lambda at: f"{name} line {block.lines[at]}"
                 )
             if self._job.explain:
-                key_of = Criteria(self._job.keys).key_of
+                key_of = Settings(self._job.keys).key_of
                 for position in reading.valid.tolist():
                     details[position] = key_of(fields.record(position))
 

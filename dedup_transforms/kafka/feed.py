@@ -17,8 +17,8 @@ from dedup_transforms.beam.runtime.inputs import runs_on, runs_on_flink
 from dedup_transforms.beam.runtime.internals import is_read, pin_transform_id
 from dedup_transforms.beam.runtime.matching import MATCH_ROW
 from dedup_transforms.beam.runtime.unpacking import Outputs
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import SettingError, brief
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka import names
 from dedup_transforms.kafka.broker import Broker
 from dedup_transforms.kafka.messages import Shards, to_desk
@@ -70,7 +70,7 @@ class Feed:
     """The writer's, by output."""
     seen_since: int | None = None
     insert: Insert | None = None
-    criteria: Criteria = field(default_factory=Criteria)
+    criteria: Settings = field(default_factory=Settings)
     outputs: dict[str, beam.PCollection] = field(default_factory=dict)
     _shards: Shards = field(default_factory=Shards)
     _job: str = field(default_factory=lambda: uuid4().hex)
@@ -110,7 +110,7 @@ class Feed:
 
     def deduplicate(
         self,
-        criteria: Criteria,
+        criteria: Settings,
         shards: int,
         sends_keys: bool,
         judge: Callable[[beam.PCollection], beam.PCollection],

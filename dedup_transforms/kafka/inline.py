@@ -9,7 +9,6 @@ from uuid import uuid4
 
 import numpy as np
 
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.micros import NEVER, SECOND, show_time
 from dedup_transforms.core.records.columns import Reading
 from dedup_transforms.core.records.keys import CONTENT
@@ -17,6 +16,7 @@ from dedup_transforms.core.records.placeholders import count_placeholders, place
 from dedup_transforms.core.rules.latest import Entry, LatestLedger, renewals
 from dedup_transforms.core.rules.ledger import Ledger, Verdicts
 from dedup_transforms.core.rules.rules import Verdict
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.batch import Batch
 from dedup_transforms.kafka.broker import Broker
 from dedup_transforms.kafka.progress import Serial
@@ -37,7 +37,7 @@ class InlineJob:
         broker: Broker,
         source: Source,
         target: Target,
-        criteria: Criteria,
+        criteria: Settings,
         clock: Callable[[], int],
         explains: bool = False,
     ) -> None:

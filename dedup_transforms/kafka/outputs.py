@@ -2,9 +2,9 @@
 
 from typing import Final
 
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import brief
 from dedup_transforms.core.micros import show_duration
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.broker import Broker
 from dedup_transforms.kafka.errors import JobError
 from dedup_transforms.kafka.progress import progress_topic
@@ -14,7 +14,7 @@ from dedup_transforms.log import warn
 _COPIED: Final = frozenset({"retention.ms", "min.insync.replicas"})
 
 
-def prepare_outputs(broker: Broker, target: Target, criteria: Criteria) -> None:
+def prepare_outputs(broker: Broker, target: Target, criteria: Settings) -> None:
     progress = progress_topic(target.unique)
     found = broker.topics([*set(target.topics.values()), progress])
     for name in target.topics.values():

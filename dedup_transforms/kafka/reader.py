@@ -5,10 +5,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Final
 
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.core.micros import NEVER, SECOND
 from dedup_transforms.core.records.columns import Reading
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.batch import Batch, Fetch, Offsets, Partition, Position, TopicPosition, spans
 from dedup_transforms.kafka.broker import Broker, Topic
 from dedup_transforms.kafka.errors import Interrupted, JobError
@@ -51,7 +51,7 @@ class Reader:
     """Reads on from `position`. A topic that it lacks starts at the group's offsets, or at `start_from`."""
 
     def __init__(
-        self, broker: Broker, source: Source, criteria: Criteria, position: Position, clock: Callable[[], int]
+        self, broker: Broker, source: Source, criteria: Settings, position: Position, clock: Callable[[], int]
     ) -> None:
         self.lag = 0
         """How many offsets were left to read, when the brokers were last asked."""

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import BadRecord, describe_error
 from dedup_transforms.core.micros import LATEST, NEVER, show_time
 from dedup_transforms.core.records.columns import Reading, read_columns, with_versions
@@ -18,13 +17,14 @@ from dedup_transforms.core.records.reading import parse_record
 from dedup_transforms.core.rules.ledger import Verdicts
 from dedup_transforms.core.rules.rules import Verdict
 from dedup_transforms.core.rules.table import TIME
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.batch import Batch, Columns, Fetch, Position, Problem
 from dedup_transforms.kafka.errors import JobError
 from dedup_transforms.kafka.records import JsonParser, KeyBesideValue
 from dedup_transforms.log import warn
 
 
-def make_batch(criteria: Criteria, fetch: Fetch, now: int) -> tuple[Batch, Reading]:
+def make_batch(criteria: Settings, fetch: Fetch, now: int) -> tuple[Batch, Reading]:
     unreadable = BadRecord("unparseable", "a header's name is not UTF-8, so the headers are left out")
     known = dict.fromkeys(fetch.unreadable_headers, unreadable) | _too_deep(criteria, fetch.records)
     reading = _read(criteria, fetch.records, now, known)
@@ -36,7 +36,7 @@ def make_batch(criteria: Criteria, fetch: Fetch, now: int) -> tuple[Batch, Readi
     return Batch(fetch.records, fetch.runs, times.tobytes(), problems, Position()), reading
 
 
-def remake_batch(criteria: Criteria, fetch: Fetch, verdicts: Verdicts) -> Batch:
+def remake_batch(criteria: Settings, fetch: Fetch, verdicts: Verdicts) -> Batch:
     """For records that were judged before, perhaps when their times were still too far ahead."""
     batch, _ = make_batch(criteria, fetch, LATEST)
     earlier = Problem("future_time", "the record was invalid when it was first read", "")
@@ -45,7 +45,7 @@ def remake_batch(criteria: Criteria, fetch: Fetch, verdicts: Verdicts) -> Batch:
     return batch
 
 
-def read_again(criteria: Criteria, records: Columns, excused_before: int | None = None) -> Reading:
+def read_again(criteria: Settings, records: Columns, excused_before: int | None = None) -> Reading:
     """For records that were let through. Passing over one would forget its key."""
     reading = _read(criteria, records, LATEST, {})
     for at, problem in reading.problems.items():
@@ -63,7 +63,7 @@ def as_problem(reason: str, error: Exception) -> Problem:
     return Problem(reason, *describe_error(error))
 
 
-def _read(criteria: Criteria, records: Columns, now: int, problems: dict[int, BadRecord]) -> Reading:
+def _read(criteria: Settings, records: Columns, now: int, problems: dict[int, BadRecord]) -> Reading:
     stamps = None
     if criteria.times.event_time is None:
         stamps = records.stamps()
@@ -90,7 +90,7 @@ def _read(criteria: Criteria, records: Columns, now: int, problems: dict[int, Ba
     return with_versions(reading, criteria.order_by, column, record) if criteria.keeps_latest else reading
 
 
-def _quick_columns(criteria: Criteria, records: Columns, problems: Container[int]) -> dict[Any, list[Any]]:
+def _quick_columns(criteria: Settings, records: Columns, problems: Container[int]) -> dict[Any, list[Any]]:
     """The key's, time's and version's members of JSON values, if no more of them is needed."""
     keys, parse, time = criteria.keys, criteria.parse, criteria.times.event_time
     if not (isinstance(parse, JsonParser) and keys and isinstance(keys.key, tuple) and keys.compare is None):
@@ -104,7 +104,7 @@ def _quick_columns(criteria: Criteria, records: Columns, problems: Container[int
     return parse.members(values, (*keys.key, *([] if time is None else [time]), *version))
 
 
-def _too_deep(criteria: Criteria, records: Columns) -> dict[int, BadRecord]:
+def _too_deep(criteria: Settings, records: Columns) -> dict[int, BadRecord]:
     """The parser's own limit moves with the stack, and a record that passed must pass again."""
     parse = criteria.parse.json if isinstance(criteria.parse, KeyBesideValue) else criteria.parse
     if (

@@ -13,7 +13,6 @@ from uuid import uuid4
 
 import numpy as np
 
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import brief
 from dedup_transforms.core.micros import NEVER
 from dedup_transforms.core.records.keys import fingerprint
@@ -21,6 +20,7 @@ from dedup_transforms.core.rules import latest
 from dedup_transforms.core.rules.ledger import Verdicts, make_rows
 from dedup_transforms.core.rules.rules import UNIQUE
 from dedup_transforms.core.rules.table import TIME, Rows
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard.messages import pick
 from dedup_transforms.core.snapshot import changed_settings
 from dedup_transforms.kafka.batch import Batch, Fetch, Offsets, Partition, Position, spans
@@ -51,7 +51,7 @@ class Seeds(NamedTuple):
 class Recovery:
     """`held` is the last batch that the job's state has judged, if it has any state."""
 
-    def __init__(self, broker: Broker, target: Target, criteria: Criteria, held: Serial | None) -> None:
+    def __init__(self, broker: Broker, target: Target, criteria: Settings, held: Serial | None) -> None:
         prepare_outputs(broker, target, criteria)
         self.writer = Writer(broker, target, criteria)
         self._broker = broker

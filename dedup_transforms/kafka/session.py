@@ -15,7 +15,7 @@ from uuid import uuid4
 
 import msgspec
 
-from dedup_transforms.core.criteria import Criteria
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.batch import Batch, Position
 from dedup_transforms.kafka.broker import Broker
 from dedup_transforms.kafka.errors import JobError
@@ -34,7 +34,7 @@ _READ_SECONDS: Final = 0.05
 @dataclass(frozen=True)
 class Plan:
     source: Source
-    criteria: Criteria = field(default_factory=Criteria)
+    criteria: Settings = field(default_factory=Settings)
     shards: Shards = field(default_factory=Shards)
     target: Target | None = None
     wanted: frozenset[str] = frozenset()

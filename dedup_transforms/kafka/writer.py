@@ -7,13 +7,13 @@ from typing import Final
 import msgspec
 import numpy as np
 
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.core.micros import NEVER
 from dedup_transforms.core.rules import latest
 from dedup_transforms.core.rules.ledger import Verdicts
 from dedup_transforms.core.rules.rules import CONFLICTS, DUPLICATES, LATE, UNIQUE, Verdict
 from dedup_transforms.core.rules.table import DIGEST, TIME
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.batch import Batch, Columns, Partition, Problem, spans
 from dedup_transforms.kafka.broker import FENCED_MESSAGE, Broker
 from dedup_transforms.kafka.errors import JobError
@@ -58,7 +58,7 @@ class Writer:
     which keeps a worker that wakes from a freeze from adding to its successor's history.
     """
 
-    def __init__(self, broker: Broker, target: Target, criteria: Criteria) -> None:
+    def __init__(self, broker: Broker, target: Target, criteria: Settings) -> None:
         self._broker = broker
         self._target = target
         self._criteria = criteria

@@ -10,9 +10,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.micros import NEVER, SECOND
 from dedup_transforms.core.rules.rules import KEEP_FIRST_VERDICTS
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka import progress
 from dedup_transforms.kafka.desk import Desk, DeskState
 from dedup_transforms.kafka.errors import Interrupted, JobError
@@ -43,7 +43,7 @@ class World:
     def __init__(self, seed=0, lateness=5, **settings):
         self.rng, self.sent, self.time = random.Random(seed), [], 1000
         self.kafka = Kafka(self.rng, {"in": 2, "unique": 2} | dict.fromkeys(OUTPUTS[1:], 1))
-        self.criteria = Criteria.from_settings("id", "t", lateness, parse=parse_json, **settings)
+        self.criteria = Settings.of("id", "t", lateness, parse=parse_json, **settings)
 
     def plan(self, layout="sharded", shards=2, seen_since=None, **source):
         target = Target({name: name for name in OUTPUTS}, seen_since)
@@ -418,7 +418,7 @@ def test_an_entry_in_many_pieces_is_read_whole(monkeypatch):
 def test_other_settings_are_refused_by_name():
     world = World()
     world.run()
-    world.criteria = Criteria.from_settings("n", "t", 5, parse=parse_json)
+    world.criteria = Settings.of("n", "t", 5, parse=parse_json)
     with pytest.raises(JobError, match=r"key was \['id'\] and is now \['n'\]"):
         world.run()
 
@@ -447,7 +447,7 @@ def test_a_checkpoint_with_records_in_flight_is_refused():
 )
 def test_outputs_that_could_not_stand_for_the_state_are_refused(topic, config, cause):
     world = World()
-    world.criteria = Criteria.from_settings("id", allowed_lateness=5, parse=parse_json)
+    world.criteria = Settings.of("id", allowed_lateness=5, parse=parse_json)
     world.kafka.create(topic, config)
     with pytest.raises(JobError, match=cause):
         world.run()

@@ -3,8 +3,8 @@ import random
 import numpy as np
 import pytest
 
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.micros import NEVER, SECOND
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.batch import Columns, Fetch, Position
 from dedup_transforms.kafka.reader import Reader, Source
 from dedup_transforms.kafka.reading import make_batch
@@ -57,7 +57,7 @@ class Partitions:
 
     def __init__(self, event_time="t"):
         self.kafka = Kafka(random.Random(0), {"in": 2})
-        criteria = Criteria.from_settings("id", event_time, 0, parse=parse_json)
+        criteria = Settings.of("id", event_time, 0, parse=parse_json)
         self.reader = Reader(self.kafka, Source(("in",)), criteria, Position(), lambda: self.kafka.now)
         self.send(0, [100] * 11)
         self.send(1, [50] * 11)
@@ -123,7 +123,7 @@ def test_a_short_step_of_the_clock_moves_nothing():
 def test_records_with_one_fault_do_not_share_a_growing_stack():
     def stack(count):
         unstamped = Columns([None] * count, [b'{"id": 1}'] * count, [-1] * count, [None] * count)
-        criteria = Criteria.from_settings("id", parse=parse_json)
+        criteria = Settings.of("id", parse=parse_json)
         problem = make_batch(criteria, Fetch(unstamped, [], {}, [], []), 0)[0].problems[0]
         return problem.reason, len(problem.stack)
 

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dedup_transforms.clock import wall_clock
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.records.columns import Reading, read_columns, with_versions
 from dedup_transforms.core.records.fields import Computed, Field, get_field
@@ -21,6 +20,7 @@ from dedup_transforms.core.records.reading import (
     Function,
     parse_record,
 )
+from dedup_transforms.core.settings import Settings
 
 
 class _Part:
@@ -48,7 +48,7 @@ class _Part:
 class Capture:
     """The elements of a bundle. `extra` reads something more from each record, or raises BadRecord."""
 
-    def __init__(self, criteria: Criteria, extra: Function | None = None) -> None:
+    def __init__(self, criteria: Settings, extra: Function | None = None) -> None:
         keys, times = self._keys, self._times = criteria.keys, criteria.times
         self._parse = criteria.parse
         self._keeps_latest, self._order_by = criteria.keeps_latest, criteria.order_by

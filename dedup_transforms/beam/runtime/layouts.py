@@ -11,11 +11,11 @@ from dedup_transforms.beam.runtime.gated import run_gated
 from dedup_transforms.beam.runtime.inputs import timers_hold_watermark
 from dedup_transforms.beam.runtime.key_fn import KeyFn
 from dedup_transforms.beam.runtime.shard_fn import run_shards
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.core.micros import show_duration
 from dedup_transforms.core.records.keys import CONTENT
 from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, MAX_SHARDS, check_count
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard.bucket import BucketKeeper
 from dedup_transforms.core.shard.bucket_gate import BucketGate
 from dedup_transforms.core.shard.cell import CellKeeper
@@ -33,13 +33,13 @@ _SMALLEST_SHARD_CAP: Final = 10_000
 @dataclass(frozen=True)
 class Layout:
     name: LayoutName
-    criteria: Criteria
+    criteria: Settings
     shards: int
     explains: bool
 
     @classmethod
     def from_settings(
-        cls, name: LayoutName, criteria: Criteria, shards: int | None, explains: bool
+        cls, name: LayoutName, criteria: Settings, shards: int | None, explains: bool
     ) -> "Layout":
         if name not in get_args(LayoutName):
             raise SettingError(

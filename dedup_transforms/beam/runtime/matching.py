@@ -9,8 +9,8 @@ from apache_beam.utils.timestamp import Timestamp
 
 from dedup_transforms.beam.runtime.internals import with_windowing
 from dedup_transforms.beam.runtime.unpacking import Unpack
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.rules.rules import CONFLICTS, DUPLICATES
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.messages import Explained, Judged
 
@@ -22,7 +22,7 @@ MATCH_ROW: Final = RowTypeConstraint.from_fields(
 class _Explain(beam.DoFn):
     """A shard knows only fingerprints, so the key is read from the element again."""
 
-    def __init__(self, source: beam.PCollection, criteria: Criteria, unpack: type[Unpack]) -> None:
+    def __init__(self, source: beam.PCollection, criteria: Settings, unpack: type[Unpack]) -> None:
         self._criteria = criteria
         self._unpackers = [
             unpack(source, names.MATCHES, each, source.windowing) for each in (DUPLICATES, CONFLICTS)
@@ -48,7 +48,7 @@ class _Explain(beam.DoFn):
 
 
 def run_matches(
-    judged: beam.PCollection, source: beam.PCollection, criteria: Criteria, unpack: type[Unpack]
+    judged: beam.PCollection, source: beam.PCollection, criteria: Settings, unpack: type[Unpack]
 ) -> beam.PCollection:
     step = beam.ParDo(_Explain(source, criteria, unpack)).with_output_types(Any)
     matches = judged | names.UNPACK.format(output=names.MATCHES) >> step

@@ -15,10 +15,10 @@ from dedup_transforms.beam.runtime.capture import Capture
 from dedup_transforms.beam.runtime.inputs import check_input, element_coder, has_schema
 from dedup_transforms.beam.runtime.internals import GLOBAL_ONCE, with_windowing
 from dedup_transforms.beam.runtime.reporting import error_row, report_invalid
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.records.columns import Reading
 from dedup_transforms.core.rules.ledger import rows_to_bytes
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.bucket_gate import split_into_packs
 from dedup_transforms.core.shard.ladder import END_OF_TIME, START_OF_TIME, TIMER_STEP
@@ -36,7 +36,7 @@ class Packer(beam.DoFn):
     seed_floor: int | None = None
     """With it, the records are seeds."""
 
-    def __init__(self, source: beam.PCollection, criteria: Criteria, shards: int, sends_keys: bool) -> None:
+    def __init__(self, source: beam.PCollection, criteria: Settings, shards: int, sends_keys: bool) -> None:
         check_input(source)
         self.criteria = criteria
         self.shards = shards
@@ -87,7 +87,7 @@ class PackElements(Packer):
     label = names.PACK_ELEMENTS
 
     def __init__(
-        self, source: beam.PCollection, criteria: Criteria, shards: int, sends_keys: bool = False
+        self, source: beam.PCollection, criteria: Settings, shards: int, sends_keys: bool = False
     ) -> None:
         super().__init__(source, criteria, shards, sends_keys)
         self._coder = element_coder(source)

@@ -9,14 +9,14 @@ from dedup_transforms.beam.runtime.internals import with_windowing
 from dedup_transforms.beam.runtime.ordering import group_packs
 from dedup_transforms.beam.runtime.packing import Packer, run_packer
 from dedup_transforms.clock import wall_clock
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import SettingError, SettingTypeError
 from dedup_transforms.core.micros import NEVER
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.messages import Pack, decode_pack, encode
 
 
-def seed_floor(seen: object, since: object, criteria: Criteria) -> int:
+def seed_floor(seen: object, since: object, criteria: Settings) -> int:
     """Checks the settings `seen` and `seen_since`, and returns the time before which records are late."""
     if not isinstance(seen, beam.PCollection | None):
         raise SettingTypeError("$seen must be a PCollection, not a $kind", kind=type(seen).__name__)

@@ -20,10 +20,10 @@ from dedup_transforms.beam.runtime.internals import NeverTrigger, before_run, st
 from dedup_transforms.beam.runtime.prism_sessions import hold_for_sessions
 from dedup_transforms.beam.runtime.shard_fn import follow_stamps
 from dedup_transforms.beam.runtime.unpacking import Unpack
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import BadRecord, SettingError, SettingTypeError, brief
 from dedup_transforms.core.micros import EARLIEST, LATEST, NEVER
 from dedup_transforms.core.records.reading import EventTimeReader, parse_record
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.log import LOGGER, warn
@@ -36,7 +36,7 @@ class Windower:
     """What `windowed` must know of the transform whose output it takes."""
 
     label: str
-    criteria: Criteria
+    criteria: Settings
     ladder: Ladder | None
     unpacker: Unpack | None
     """None where ReadKafka feeds the transform: its elements are stamped with their event times already."""
@@ -106,7 +106,7 @@ class _Windowed(beam.PTransform):
 class _Stamp(beam.DoFn):
     """Only verdicts come back from the shards, so the time is read from the element again."""
 
-    def __init__(self, criteria: Criteria, unpacker: Unpack | None, first_horizon: int) -> None:
+    def __init__(self, criteria: Settings, unpacker: Unpack | None, first_horizon: int) -> None:
         self._parse = criteria.parse
         self._times = EventTimeReader(criteria.times.event_time, criteria.times.times, None)
         self._unpacker = None if criteria.times.event_time is None else unpacker

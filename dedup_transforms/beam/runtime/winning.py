@@ -9,14 +9,14 @@ import apache_beam as beam
 from dedup_transforms.beam.runtime.applying import apply
 from dedup_transforms.beam.runtime.ordering import ContentRank, run_in_order
 from dedup_transforms.beam.runtime.unpacking import Unpack
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.rules.rules import UNIQUE, Rules
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.messages import decode_pack, encode
 from dedup_transforms.core.shard.winners import judge_group, shed
 
 
-def run_winners(packs: beam.PCollection, source: beam.PCollection, criteria: Criteria) -> beam.PCollection:
+def run_winners(packs: beam.PCollection, source: beam.PCollection, criteria: Settings) -> beam.PCollection:
     """Returns the judged packs."""
     step = beam.FlatMap(_shed, criteria.rules).with_output_types(Any)
     early = packs | names.SHED >> step.with_outputs(names.SIDE_TAG, main="judged")

@@ -24,13 +24,13 @@ from dedup_transforms.beam.runtime.watching import (
     warn_of_later_windows,
 )
 from dedup_transforms.beam.runtime.windowing import Windower
-from dedup_transforms.core.criteria import Criteria, cap_warning
 from dedup_transforms.core.errors import SettingError
 from dedup_transforms.core.micros import NEVER, DurationLike, show_duration
 from dedup_transforms.core.records.fields import Field
 from dedup_transforms.core.records.keys import CONTENT
 from dedup_transforms.core.records.reading import Function, Selector
 from dedup_transforms.core.rules.rules import UNIQUE, Expiry
+from dedup_transforms.core.settings import Settings, cap_warning
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.sorting import judge_in_order
@@ -146,7 +146,7 @@ class DeduplicateEvents(beam.PTransform):
         discard: Discard = (),
     ) -> None:
         super().__init__()
-        criteria = Criteria.from_settings(
+        criteria = Settings.of(
             key,
             event_time,
             allowed_lateness,

@@ -19,7 +19,6 @@ from dedup_transforms.beam.runtime.watching import (
     warn_of_later_windows,
 )
 from dedup_transforms.beam.runtime.winning import run_winners
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import SettingError
 from dedup_transforms.core.micros import DurationLike, show_duration
 from dedup_transforms.core.records.fields import Field
@@ -27,6 +26,7 @@ from dedup_transforms.core.records.keys import CONTENT
 from dedup_transforms.core.records.reading import Function, Selector
 from dedup_transforms.core.records.versions import OrderBy
 from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, MAX_SHARDS, Verdict, check_count
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.latest import LatestHolder
 from dedup_transforms.core.shard.machine import ShardMachine
@@ -114,7 +114,7 @@ class KeepLatest(beam.PTransform):
             raise SettingError(
                 "with CONTENT as the $key, a new version would be another key: name its fields"
             )
-        criteria = self._criteria = Criteria.from_settings(
+        criteria = self._criteria = Settings.of(
             key,
             event_time,
             allowed_lateness,

@@ -22,7 +22,6 @@ from dedup_transforms.beam.runtime.watching import (
     warn_if_unread,
     warn_of_later_windows,
 )
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.micros import DurationLike, show_duration
 from dedup_transforms.core.records.columns import Reading
@@ -41,6 +40,7 @@ from dedup_transforms.core.rules.rules import (
     check_count,
 )
 from dedup_transforms.core.rules.table import TIME
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.machine import ShardMachine
@@ -117,7 +117,7 @@ class DeduplicateSimilar(beam.PTransform):
         super().__init__()
         self._texts = TextReader(text, within, label)
         times = EventTimeReader(event_time, TimeReader(time_unit, time_format, timezone), max_future)
-        self._criteria = Criteria(None, times, parse)
+        self._criteria = Settings(None, times, parse)
         self._rules = Rules.from_settings(allowed_lateness, lifetime, expiry)
         self._ladder = Ladder.from_settings(resolution, times.max_future)
         self._lateness = None if allowed_lateness is None else self._rules.lateness
@@ -164,7 +164,7 @@ class _PackTexts(PackElements):
 
     label = names.PACK_TEXTS
 
-    def __init__(self, source: beam.PCollection, criteria: Criteria, shards: int, texts: TextReader) -> None:
+    def __init__(self, source: beam.PCollection, criteria: Settings, shards: int, texts: TextReader) -> None:
         super().__init__(source, criteria, shards, sends_keys=True)
         self._texts = texts
 

@@ -18,13 +18,13 @@ from dedup_transforms.beam.runtime.watching import (
     warn_if_unread,
     warn_of_later_windows,
 )
-from dedup_transforms.core.criteria import Criteria
 from dedup_transforms.core.micros import DurationLike, show_duration
 from dedup_transforms.core.records.columns import Reading
 from dedup_transforms.core.records.fields import Field
 from dedup_transforms.core.records.reading import EventTimeReader, Function
 from dedup_transforms.core.records.times import TimeReader
 from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, LATE, MAX_SHARDS, UNIQUE, Rules, check_count
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.holders import NoKeys
 from dedup_transforms.core.shard.ladder import Ladder
@@ -78,7 +78,7 @@ class SplitLate(beam.PTransform):
         super().__init__()
         check_count(shards, "shards", MAX_SHARDS)
         times = EventTimeReader(event_time, TimeReader(time_unit, time_format, timezone), max_future)
-        self._criteria = Criteria(None, times, parse)
+        self._criteria = Settings(None, times, parse)
         self._rules = Rules.from_settings(allowed_lateness)
         self._ladder = Ladder.from_settings(resolution, times.max_future)
         self._shards = shards

@@ -26,7 +26,7 @@ from dedup_transforms.core.rules.rules import KEEP_FIRST_VERDICTS, Rules, Verdic
 
 
 @dataclass(frozen=True)
-class Criteria:
+class Settings:
     """By default there are no keys, and a record's time is its timestamp."""
 
     keys: KeyReader | None = None
@@ -43,7 +43,7 @@ class Criteria:
         check_keeping(self.keeps_latest, self.order_by, self.rules)
 
     @classmethod
-    def from_settings(
+    def of(
         cls,
         key: Selector,
         event_time: Field | Function | None = None,
@@ -62,7 +62,7 @@ class Criteria:
         compare: Selector | None = None,
         keeps_latest: bool = False,
         order_by: OrderBy | None = None,
-    ) -> "Criteria":
+    ) -> "Settings":
         """The arguments are those of `DeduplicateEvents` and `KeepLatest`."""
         keys = KeyReader(key, compare, ignore)
         times = EventTimeReader(event_time, TimeReader(time_unit, time_format, timezone), max_future)
@@ -79,7 +79,7 @@ class Criteria:
         """Those that a record can get."""
         return tuple(Verdict) if self.keeps_latest else KEEP_FIRST_VERDICTS
 
-    def by_time(self) -> "Criteria":
+    def by_time(self) -> "Settings":
         """Under which a record's identity is its key and its exact time."""
         if self.times.event_time is None:
             raise SettingError('$layout="by_time" tells records apart by their own time: give $event_time')
