@@ -34,6 +34,10 @@ class ReadOptions:
     encoding: str = "utf-8"
     delimiter: str | None = None
     header: bool = True
+    quotes: bool | None = None
+    """Whether a table's cells may be in quotes. If None they may, but tabs that leave a doubt stop a run."""
+    splits_doubts: bool = False
+    """For state that was written so: in such a doubt the first line is invalid, and the others are rows."""
     pattern: str | None = None
     exact_numbers: bool = False
     records: str | None = None
