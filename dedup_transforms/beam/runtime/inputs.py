@@ -32,6 +32,11 @@ def runs_on_flink(pcoll: beam.PCollection) -> bool:
     return runs_on(pcoll, "FlinkRunner", "PortableRunner")
 
 
+def runs_locally(pcoll: beam.PCollection) -> bool:
+    direct = "SwitchingDirectRunner", "BundleBasedDirectRunner", "TestDirectRunner", "InteractiveRunner"
+    return runs_on(pcoll, *direct, "FnApiRunner", "PrismRunner")
+
+
 def runs_on(pcoll: beam.PCollection, *runners: str) -> bool:
     return type(pcoll.pipeline.runner).__name__ in runners
 

@@ -14,6 +14,8 @@ from dedup_transforms.core.shard import names
 
 GLOBAL: Final = (GlobalWindow(),)
 
+_Test = Callable[[Any], bool]
+
 
 class NeverTrigger(_Never):
     """The trigger of the Beam model that fires only when a window closes."""
@@ -43,21 +45,22 @@ def is_read(output: beam.PCollection) -> bool:
     )
 
 
-def steps_after(outputs: Iterable[beam.PCollection]) -> Iterator[Any]:
-    """The steps that the elements of these can reach, other than as side inputs."""
+def steps_after(outputs: Iterable[beam.PCollection], until: _Test = lambda _: False) -> Iterator[Any]:
+    """The steps that the elements of these can reach, other than as side inputs, or through `until`."""
     reached = set(outputs)
     for step in _steps(next(iter(reached)).pipeline):
         if not reached.isdisjoint(step.inputs):
-            reached.update(step.outputs.values())
+            reached.update(() if until(step) else step.outputs.values())
             yield step
 
 
-def steps_before(output: beam.PCollection) -> Iterator[Any]:
-    """The steps that its elements can have come through, the nearest first."""
+def steps_before(output: beam.PCollection, until: _Test = lambda _: False) -> Iterator[Any]:
+    """The steps that its elements can have come through, the nearest first, and none before `until`."""
     steps = [output.producer]
     for step in steps:
         step = step.parts[0] if step.parts else step  # with_outputs wraps the ParDo
-        steps += [each.producer for each in step.inputs if each.producer and each.producer not in steps]
+        if not until(step):
+            steps += [each.producer for each in step.inputs if each.producer and each.producer not in steps]
         yield step
 
 
@@ -89,5 +92,7 @@ def _steps(pipeline: beam.Pipeline) -> Iterator[Any]:
     while steps:
         step = steps.pop()
         steps += reversed(step.parts)
-        if not step.parts:
+        # A composite that only picks one of its inputs has no parts either.
+        is_picker = step.outputs and all(each in step.inputs for each in step.outputs.values())
+        if not step.parts and not is_picker:
             yield step

@@ -1,0 +1,161 @@
+"""Refusing a pipeline that would lose records around a transform. Call these from `expand`."""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, Final
+
+import apache_beam as beam
+from apache_beam.transforms.trigger import AccumulationMode, AfterWatermark, DefaultTrigger
+from apache_beam.transforms.userstate import is_stateful_dofn
+from apache_beam.transforms.window import GlobalWindows
+
+from dedup_transforms.beam.runtime.inputs import runs_locally
+from dedup_transforms.beam.runtime.internals import (
+    NeverTrigger,
+    before_run,
+    current_label,
+    is_read,
+    steps_after,
+    steps_before,
+)
+from dedup_transforms.beam.runtime.packing import Packer
+from dedup_transforms.beam.runtime.unpacking import Outputs
+from dedup_transforms.core.errors import SettingError, brief
+from dedup_transforms.core.micros import SECOND, show_duration
+
+Discard = str | Sequence[str]
+
+# The outputs whose records may be in no other.
+_MUST_BE_KEPT: Final = ("late", "invalid", "conflicts", "failed")
+
+
+def read_discard(discard: Discard, outputs: type[Outputs]) -> frozenset[str]:
+    known = list(outputs.__annotations__)
+    given = discard if isinstance(discard, Iterable) and not isinstance(discard, str) else [discard]
+    for name in (names := list(given)):
+        if name not in known:
+            raise SettingError(f"$discard names outputs ({', '.join(known)}), not $value", value=brief(name))
+    return frozenset(names)
+
+
+def require_kept(
+    outputs: Mapping[str, beam.PCollection],
+    discard: Container[str],
+    is_written: Callable[[str], bool] | None = None,
+) -> None:
+    """Makes it an error that nothing reads an output whose records are in no other.
+
+    `is_written` is for outputs that Kafka's reader feeds, and says whether one has a topic. A step that
+    waited for their first record would make that reader replay its input after each restore.
+    """
+    wanted = {name: outputs[name] for name in _MUST_BE_KEPT if name in outputs and name not in discard}
+    if first := next(iter(wanted.values()), None):
+        before_run(first.pipeline, _check_kept, current_label(first), wanted, is_written)
+
+
+def _check_kept(
+    label: str, outputs: Mapping[str, beam.PCollection], is_written: Callable[[str], bool] | None
+) -> None:
+    unread = {
+        name: output
+        for name, output in outputs.items()
+        if not is_read(output) and not (is_written and is_written(name))
+    }
+    for name, output in unread.items():
+        if is_written or not (output.is_bounded or runs_locally(output)):
+            raise SettingError(
+                "nothing keeps the $names records of $label, so they would be lost: read or write each such"
+                " output, or give $discard=$list if that is meant",
+                names=" or ".join(unread),
+                label=label,
+                list=str(list(unread)),
+            )
+        output | f"{label} unread {name}" >> beam.Map(_refuse_record, label, name)
+
+
+def _refuse_record(element: Any, label: str, name: str) -> None:
+    cause = ""
+    if name in ("invalid", "failed"):  # the messages of other reasons can quote the whole record
+        is_of_a_field = element.reason.endswith(("_key", "_time", "_version"))
+        cause = f" ({element.reason}: {element.msg})" if is_of_a_field else f" ({element.reason})"
+    raise ValueError(
+        f"a record went to the {name} output of {label}{cause}, and nothing keeps it: read that output, or"
+        f" give discard={[name]} if it is meant to be lost"
+    )
+
+
+def refuse_dropping_groupings(
+    outputs: Mapping[str, beam.PCollection], discard: Container[str], behind: int, can_window: bool
+) -> None:
+    """For the outputs of a stream, whose on-time records can be `behind` the watermark."""
+    label = current_label(first := next(iter(outputs.values())))
+    for name, output in outputs.items():
+        if name == "invalid" or name in discard:
+            continue
+        if name == "late":
+            cause = f"the late records of {label} are any distance behind the watermark"
+            remedy = "Group them in the global window, with a trigger: out.windowed(...) is for the others"
+        else:
+            cause = f"{label} lets through records that are up to {show_duration(behind)} behind it"
+            remedy = (
+                f"Give WindowInto allowed_lateness={-(-behind // SECOND)} or more, with which a window fires"
+                " again for each such record"
+                + ", or make the windows with out.windowed(...), which fire once"
+                * can_window
+            )
+        needed = None if name == "late" else behind
+        before_run(first.pipeline, _check_groupings, output, needed, f"{cause}. {remedy}")
+
+
+def _check_groupings(output: beam.PCollection, needed: int | None, advice: str) -> None:
+    def is_ours(step: Any) -> bool:  # which judges the records anew, and checks what follows it
+        return isinstance(getattr(step.transform, "fn", None), Packer)
+
+    for step in steps_after([output], until=is_ours):
+        for grouped in _grouped_by(step):
+            allowed = grouped.windowing.allowed_lateness.micros
+            if not _is_global(grouped) and (needed is None or allowed < needed):
+                raise ValueError(
+                    f"{step.full_label} would drop records: its windows close {show_duration(allowed)} after"
+                    f" the watermark passes their end, but {advice}"
+                )
+
+
+def _grouped_by(step: Any) -> Sequence[beam.PCollection]:
+    """A stateful step, too, drops a record whose window has closed."""
+    transform = step.transform
+    is_stateful = isinstance(transform, beam.ParDo) and is_stateful_dofn(transform.fn)
+    return step.inputs if is_stateful or isinstance(transform, beam.GroupByKey) else ()
+
+
+def refuse_repeated_results(elements: beam.PCollection) -> None:
+    """For a sink that keeps a key's first row: a window's first total may not be its whole one."""
+    for step in steps_before(elements, until=_gives_results):
+        if _gives_results(step) and _fires_again(step.inputs[0]):
+            raise SettingError(
+                "$step can give several results for one window, and $sink keeps only the first row of a key,"
+                " so a stored total could be too low. Make the windows with out.windowed(...), which fire"
+                " once, or accumulate the results and give the sink an $order_by that rises with each",
+                step=step.full_label,
+                sink=current_label(elements),
+            )
+
+
+def _gives_results(step: Any) -> bool:
+    """In the global window, a plain grouping that discards only moves or batches records, as Reshuffle's."""
+    return isinstance(step.transform, beam.GroupByKey) and (
+        not _is_global(step.inputs[0])
+        or step.inputs[0].windowing.accumulation_mode == AccumulationMode.ACCUMULATING
+        or isinstance(step.parent.transform, beam.CombinePerKey)
+    )
+
+
+def _fires_again(grouped: beam.PCollection) -> bool:
+    trigger = grouped.windowing.triggerfn
+    if grouped.is_bounded or isinstance(trigger, NeverTrigger):
+        return False
+    waits = isinstance(trigger, DefaultTrigger) or (isinstance(trigger, AfterWatermark) and not trigger.early)
+    return bool(grouped.windowing.allowed_lateness.micros) or not waits
+
+
+def _is_global(pcoll: beam.PCollection) -> bool:
+    return isinstance(pcoll.windowing.windowfn, GlobalWindows)
