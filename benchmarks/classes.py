@@ -139,7 +139,7 @@ def content():
 
 def fill(url, keys=3_000_000):
     """Returns this process's peak memory in MB."""
-    seen = ContentDeduplicator("1h", redis=url)
+    seen = ContentDeduplicator("1h", "default", url)
     assert sum(len(seen.filter(part)) for part in batches(range(keys))) == keys
     assert not seen.filter(range(0, keys, 1000))
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6

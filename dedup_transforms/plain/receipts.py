@@ -33,7 +33,7 @@ class Receipts:
         self._lock = threading.RLock()
         self._buckets: dict[bytes, bytearray] = {}
         self._swept = NEVER
-        self._leases: dict[bytes, tuple[int, int]] = {}  # a token, and when its lease ends
+        self._leases: set[bytes] = set()  # they need no length, since they end with the process
 
     def mark(self, fingerprints: Iterable[bytes], remember_new: bool = True) -> set[bytes]:
         """Returns those that are new. The others are renewed, if the lifetime slides."""
@@ -71,21 +71,21 @@ class Receipts:
         with self._lock:
             if not self.mark([fingerprint], remember_new=False):
                 return "marked"
-            now = self._now()
-            if fingerprint in self._leases and now < self._leases[fingerprint][1]:
+            if fingerprint in self._leases:
                 return "leased"
-            self._leases[fingerprint] = token, now + length
+            self._leases.add(fingerprint)
             return "new"
 
     def mark_leased(self, fingerprint: bytes, token: int) -> bool:
         with self._lock:
+            self._leases.remove(fingerprint)
             self.forget([fingerprint])  # the lifetime starts now, even if another has marked it meanwhile
             self.mark([fingerprint])
-            return self._now() < self._end_lease(fingerprint, token)
+        return True
 
     def free_lease(self, fingerprint: bytes, token: int) -> None:
         with self._lock:
-            self._end_lease(fingerprint, token)
+            self._leases.remove(fingerprint)
 
     def snapshot(self) -> bytes:
         with self._lock:
@@ -106,11 +106,6 @@ class Receipts:
 
     def _now(self) -> int:
         return round(self._clock() * SECOND)
-
-    def _end_lease(self, fingerprint: bytes, token: int) -> int:
-        """Returns when the token's lease would have ended: long ago, if another has taken its place."""
-        lessee, _ = self._leases.get(fingerprint, (None, NEVER))
-        return self._leases.pop(fingerprint)[1] if lessee == token else NEVER
 
     def _sweep(self, now: int) -> None:
         """Once a lifetime, frees the buckets that no message has touched."""

@@ -67,11 +67,11 @@ def proxy(server):
 
 @pytest.fixture
 def direct(server):
-    with ContentDeduplicator("1h", redis=server.url) as seen:
+    with ContentDeduplicator("1h", "default", server.url) as seen:
         yield seen
 
 
 @pytest.fixture
 def flaky(proxy):
-    with ContentDeduplicator("1h", redis=proxy.url) as seen:
+    with ContentDeduplicator("1h", "default", proxy.url) as seen:
         yield seen

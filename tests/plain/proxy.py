@@ -7,7 +7,9 @@ from contextlib import contextmanager, suppress
 
 RESERVE, SETTLE = b"local listed", b"ZREMRANGEBYSCORE"
 TAKE, MARK, FREE = b"return 'leased'", b"marker == token", b"== ARGV[1]"
+RENEW = b"ipairs(KEYS)"
 """Words by which each step's script is known."""
+OUTAGE = ["lose the request"] * 10_000
 
 
 class _Relay(socketserver.BaseRequestHandler):

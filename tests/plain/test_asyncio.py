@@ -10,7 +10,7 @@ from tests.plain.proxy import RESERVE, running_proxy
 
 def run(scenario, **settings):
     async def main():
-        async with AsyncContentDeduplicator("1h", **settings) as seen:
+        async with AsyncContentDeduplicator("1h", "default", **settings) as seen:
             await asyncio.wait_for(scenario(seen), 60)
 
     asyncio.run(main())
@@ -160,7 +160,7 @@ def test_a_call_in_flight_when_the_loop_ends_marks_nothing(held_up, server):
     url, reached, resume = held_up
 
     async def consume():
-        async with AsyncContentDeduplicator("1h", redis=url) as seen:
+        async with AsyncContentDeduplicator("1h", "default", url) as seen:
             try:
                 await seen.is_new("a")
             finally:

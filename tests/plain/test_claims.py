@@ -3,14 +3,15 @@ import multiprocessing
 import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 import redis.asyncio
 
 from dedup_transforms import AsyncContentDeduplicator, ContentDeduplicator, InProgress, StoreError
-from tests.plain.proxy import FREE, MARK, RESERVE, SETTLE, TAKE
-from tests.plain.servers import wait_until
+from dedup_transforms.plain.content import redis_store
+from tests.plain.proxy import FREE, MARK, OUTAGE, RENEW, RESERVE, SETTLE, TAKE
+from tests.plain.servers import running_server, wait_until
 from tests.plain.test_asyncio import run
 from tests.plain.test_redis import KEY_OF_A, shared
 
@@ -49,11 +50,11 @@ def entered(block):
 
 @pytest.fixture
 def seen(url):
-    with ContentDeduplicator("1h", redis=url) as opened:
+    with ContentDeduplicator("1h", "default", url) as opened:
         yield opened
 
 
-@pytest.mark.parametrize("error", [HandlerFailed, KeyboardInterrupt])
+@pytest.mark.parametrize("error", [HandlerFailed, ConnectionError, TimeoutError, KeyboardInterrupt])
 def test_a_retry_during_a_handler_that_then_fails_is_not_lost(seen, error, caplog):
     first = entered(seen.claim("a"))
     assert [deliver(seen, each) for each in "aab"] == ["try again", "try again", "handled"]
@@ -83,23 +84,89 @@ def test_forgetting_frees_no_lease(seen):
         assert deliver(seen, "a") == "try again"
 
 
-def test_a_holder_frees_only_its_own_lease(seen):
-    slow = entered(seen.claim("a", lease="1ms"))
-    time.sleep(0.01)
-    with seen.claim("a") as is_new:
-        fail(slow)
-        assert (is_new, deliver(seen, "a")) == (True, "try again")
+def test_a_lease_in_memory_lasts_as_long_as_its_block(clock, caplog):
+    seen = ContentDeduplicator(10, clock=clock)
+    with seen.claim("a", lease=1):
+        clock.now = 1000
+        assert deliver(seen, "a") == "try again"
+    assert (deliver(seen, "a"), caplog.text) == ("duplicate", "")
+
+
+def wait_for_renewals(nodes, count):
+    """Twice gives every lease an hour, which only a renewal cuts back, to the lease's own length."""
+    leases = [(node.client, key) for node in nodes for key in node.client.keys("*:lease")]
+    assert len(leases) == count
+    for _ in range(2):
+        assert all(client.expire(key, 3600) for client, key in leases)
+        wait_until(lambda: all(0 < client.ttl(key) <= 600 for client, key in leases))
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Renews long leases often, so that no test depends on the machine's speed."""
+    monkeypatch.setattr(redis_store, "_renewal_seconds", lambda _: 0.02)
+
+
+@shared
+def test_leases_are_renewed_while_their_blocks_run(request, url, seen, eager, caplog):
+    clustered = request.node.callspec.params["url"] == "cluster"
+    nodes = request.getfixturevalue("cluster") if clustered else [request.getfixturevalue("server")]
+    with ExitStack() as blocks:
+        assert all(blocks.enter_context(seen.claim(message, lease="10m")) for message in range(40))
+        wait_for_renewals(nodes, 40)
+    assert (seen.filter(range(41)), caplog.text) == ([40], "")
+    wait_until(lambda: "dedup-transforms" not in [thread.name for thread in threading.enumerate()])
+
+
+@pytest.mark.parametrize("own_client", [False, True])
+def test_an_async_block_s_lease_is_renewed(valkey, eager, own_client):
+    async def main(server):
+        async with (
+            redis.asyncio.Redis.from_url(server.url) as client,
+            AsyncContentDeduplicator("1h", "default", client if own_client else server.url) as seen,
+            seen.claim("a", lease="10m"),
+        ):
+            if own_client:
+                await asyncio.to_thread(wait_for_renewals, [server], 1)
+            else:
+                wait_for_renewals([server], 1)  # even while the handler blocks the loop
+
+    with running_server(program=valkey) as server:
+        asyncio.run(main(server))
+
+
+def test_renewals_go_on_after_an_outage(server, proxy, flaky, eager):
+    proxy.on(RENEW, ["lose the request"] * 3)
+    with flaky.claim("a", lease="10m"):
+        wait_for_renewals([server], 1)
+    assert proxy.fates == []
+
+
+def test_a_short_lease_does_not_wait_for_a_long_one_s_renewal(server, direct):
+    with direct.claim("a", lease="1000d"):
+        server.client.expire(KEY_OF_A + b":lease", 600)
+        with direct.claim("b", lease="30ms"):
+            wait_until(lambda: server.client.ttl(KEY_OF_A + b":lease") > 600, 30)
+
+
+def test_a_holder_renews_and_frees_only_its_own_lease(server, proxy, flaky, direct, eager):
+    slow = entered(flaky.claim("a", lease="10m"))
+    server.client.set(KEY_OF_A + b":lease", "another's token", ex=3600)
+    proxy.on(RENEW, [None] * 2)
+    wait_until(lambda: not proxy.fates)
+    fail(slow)
+    assert server.client.ttl(KEY_OF_A + b":lease") > 600
 
 
 @pytest.mark.parametrize("overtaken", [False, True])
-def test_a_block_that_outlives_its_lease_marks_and_warns(seen, caplog, overtaken):
-    with seen.claim("a", lease="1ms"):
-        time.sleep(0.01)
-        other = entered(seen.claim("a")) if overtaken else None
-    assert "outlived its lease of 1ms" in caplog.text
+def test_a_block_whose_lease_ran_out_marks_and_warns(server, direct, caplog, overtaken):
+    with direct.claim("a"):
+        server.client.delete(KEY_OF_A + b":lease")
+        other = entered(direct.claim("a")) if overtaken else None
+    assert "a lease of 30s could not be renewed" in caplog.text
     if other:
         fail(other)
-    assert deliver(seen, "a") == "duplicate"
+    assert deliver(direct, "a") == "duplicate"
 
 
 @pytest.mark.parametrize(("expiry", "at_35"), [("fixed", "handled"), ("sliding", "duplicate")])
@@ -112,7 +179,7 @@ def test_the_lifetime_starts_when_the_block_ends(clock, expiry, at_35):
 
 @pytest.mark.parametrize(("expiry", "renewed"), [("fixed", False), ("sliding", True)])
 def test_the_stored_layout_of_a_lease(server, expiry, renewed):
-    seen = ContentDeduplicator("1h", redis=server.client, expiry=expiry)
+    seen = ContentDeduplicator("1h", "default", server.client, expiry=expiry)
     with seen.claim("a", lease="10m"):
         assert server.client.keys() == [KEY_OF_A + b":lease"]
         assert 500 < server.client.ttl(KEY_OF_A + b":lease") <= 600
@@ -137,7 +204,7 @@ def test_a_wrong_lease_is_refused(lease):
 
 
 def hang_in_a_block(url, handling):
-    seen = ContentDeduplicator("1h", redis=url)
+    seen = ContentDeduplicator("1h", "default", url)
     with seen.claim("a", lease="2s"):
         handling.send(True)
         time.sleep(120)
@@ -160,7 +227,7 @@ def test_a_killed_process_s_message_is_free_when_its_lease_ends(url, seen):
 
 def race_and_fail_once(url, barrier, results):
     handled, failed = [], set()
-    with ContentDeduplicator("1h", redis=url) as seen:
+    with ContentDeduplicator("1h", "default", url) as seen:
         for message in range(100):
             barrier.wait(120)
             while True:
@@ -201,11 +268,16 @@ def test_a_lease_whose_reply_never_came_is_freed_by_the_next_call(proxy, flaky):
     assert deliver(flaky, "a") == "handled"
 
 
-def test_a_mark_that_fails_is_no_error_and_is_made_by_the_next_call(proxy, flaky, direct, caplog):
-    proxy.on(MARK, ["lose the request"] * 3)
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_mark_that_fails_is_no_error_and_is_made_when_redis_is_back(proxy, flaky, direct, caplog, closed):
+    proxy.on(MARK, OUTAGE)
     assert (deliver(flaky, "a"), deliver(direct, "a")) == ("handled", "try again")
     assert "not marked yet" in caplog.text
-    flaky.close()
+    proxy.fates.clear()
+    if closed:
+        flaky.close()
+    else:
+        wait_until(lambda: deliver(direct, "a") != "try again")
     assert deliver(direct, "a") == "duplicate"
 
 
@@ -273,7 +345,7 @@ def test_cancelling_again_and_again_in_flight_leaves_no_lease(server, proxy, dir
     async def main():
         async with (
             redis.asyncio.Redis.from_url(proxy.url) as client,
-            AsyncContentDeduplicator("1h", redis=client if own_client else proxy.url) as seen,
+            AsyncContentDeduplicator("1h", "default", client if own_client else proxy.url) as seen,
         ):
             call = asyncio.create_task(deliver_async(seen, "a"))
             await asyncio.to_thread(reached.wait)

@@ -2,6 +2,7 @@ import random
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, make_dataclass
+from types import MappingProxyType
 
 import pytest
 
@@ -18,7 +19,7 @@ class Order:
 
 
 def test_the_first_receipt_hides_its_copies_until_it_is_forgotten(url):
-    with ContentDeduplicator("1h", redis=url) as seen:
+    with ContentDeduplicator("1h", "default", url) as seen:
         assert [seen.is_new("a"), seen.is_new("a"), seen.is_new("b")] == [True, False, True]
         seen.forget("a")
         seen.forget("never seen")
@@ -28,28 +29,29 @@ def test_the_first_receipt_hides_its_copies_until_it_is_forgotten(url):
 
 def test_messages_are_compared_by_the_key_encoding(url):
     distinct = [{"a": 1, "b": 2}, "é", 1, "1", True, None, "", [1, 2], [2, 1], 2**64, 2**64 + 1, Order(1, 2)]
-    with ContentDeduplicator("1h", redis=url) as seen:
+    with ContentDeduplicator("1h", "default", url) as seen:
         assert seen.filter(distinct) == distinct
         assert seen.filter([{"b": 2, "a": 1}, Order(1, 2), "é".encode(), 1.0]) == []
 
 
 def test_a_large_batch_keeps_its_order(url):
-    with ContentDeduplicator("1h", redis=url) as seen:
+    with ContentDeduplicator("1h", "default", url) as seen:
         seen.filter(range(0, 5000, 2))
         assert seen.filter([*range(5000), *range(5000)]) == list(range(1, 5000, 2))
 
 
 def test_a_batch_with_an_unreadable_message_marks_nothing(url):
-    with ContentDeduplicator("1h", redis=url) as seen:
+    with ContentDeduplicator("1h", "default", url) as seen:
         with pytest.raises(TypeError, match="type object"):
             seen.filter(["a", object()])
-        with pytest.raises(TypeError, match="is_new"):
-            seen.filter("a")
+        for one in ("a", bytearray(b"a"), MappingProxyType({"a": 1})):
+            with pytest.raises(TypeError, match="is_new"):
+                seen.filter(one)
         assert seen.is_new("a")
 
 
 def test_exactly_one_racing_thread_wins(url):
-    with ContentDeduplicator("1h", redis=url) as seen, ThreadPoolExecutor(4) as pool:
+    with ContentDeduplicator("1h", "default", url) as seen, ThreadPoolExecutor(4) as pool:
         won = pool.map(seen.filter, [range(start, start + 50) for start in range(0, 1000, 10)])
         assert sorted(message for part in won for message in part) == list(range(1040))
 
@@ -111,7 +113,7 @@ def test_memory_is_released_after_a_burst(clock):
 )
 def test_wrong_settings_are_refused(settings, named):
     with pytest.raises((ValueError, TypeError), match=named):
-        ContentDeduplicator(**{"lifetime": 1, **settings})
+        ContentDeduplicator(**{"lifetime": 1, "namespace": "a", **settings})
 
 
 def test_a_url_in_the_namespace_s_place_is_refused():

@@ -9,7 +9,8 @@ import redis.asyncio
 
 from dedup_transforms import AsyncContentDeduplicator, ContentDeduplicator, StoreError
 from dedup_transforms.core.records.keys import fingerprint
-from tests.plain.proxy import RESERVE, SETTLE
+from dedup_transforms.plain.content import redis_store
+from tests.plain.proxy import OUTAGE, RESERVE, SETTLE
 from tests.plain.servers import running_cluster, running_server, wait_until
 
 shared = pytest.mark.parametrize("url", ["redis", "cluster"], indirect=True)
@@ -17,7 +18,7 @@ KEY_OF_A = b"dt1{default}" + fingerprint(b"sa")
 
 
 def race(url, barrier, results):
-    with ContentDeduplicator("1h", redis=url) as seen:
+    with ContentDeduplicator("1h", "default", url) as seen:
         won = []
         for start in range(0, 2000, 50):
             barrier.wait(60)
@@ -60,7 +61,7 @@ def test_a_client_of_the_users_own(server, cluster, options):
 
 def test_the_blocking_form_refuses_an_asyncio_client(server):
     with pytest.raises(TypeError, match="AsyncContentDeduplicator"):
-        ContentDeduplicator("1h", redis=redis.asyncio.Redis.from_url(server.url))
+        ContentDeduplicator("1h", "default", redis.asyncio.Redis.from_url(server.url))
 
 
 def test_the_stored_layout_is_one_expiring_key_a_message(server, direct):
@@ -82,7 +83,7 @@ def test_a_namespace_is_spread_over_all_nodes(url, cluster, namespace):
 
 @pytest.mark.parametrize(("expiry", "renewed"), [("fixed", False), ("sliding", True)])
 def test_copies_renew_only_a_sliding_lifetime(server, expiry, renewed):
-    seen = ContentDeduplicator("1h", redis=server.client, expiry=expiry)
+    seen = ContentDeduplicator("1h", "default", server.client, expiry=expiry)
     seen.is_new("a")
     server.client.expire(KEY_OF_A, 600)
     assert not seen.is_new("a")
@@ -91,7 +92,7 @@ def test_copies_renew_only_a_sliding_lifetime(server, expiry, renewed):
 
 @shared
 def test_a_message_is_new_again_after_its_lifetime(url):
-    with ContentDeduplicator("50ms", redis=url) as seen:
+    with ContentDeduplicator("50ms", "default", url) as seen:
         assert seen.is_new("a")
         wait_until(lambda: seen.is_new("a"))
 
@@ -133,20 +134,20 @@ def test_a_message_is_let_through_when_redis_goes_between_the_steps(proxy, flaky
     assert not direct.is_new("a")
 
 
-def test_a_message_that_could_not_be_forgotten_is_forgotten_by_the_next_call(proxy, flaky, direct):
+def test_a_message_that_could_not_be_forgotten_is_forgotten_with_no_further_call(proxy, flaky, direct):
     flaky.is_new("a")
-    proxy.on(b"DEL", ["lose the request"] * 3)
+    proxy.on(b"DEL", ["lose the request"] * 6)
     with pytest.raises(StoreError):
         flaky.forget("a")
-    flaky.is_new("another")
-    assert direct.is_new("a")
+    wait_until(lambda: direct.is_new("a"))
 
 
 def test_an_outage_from_before_settling_until_after_forgetting_hides_no_retry(proxy, flaky):
-    proxy.on(b"ZREM", [None, *["lose the request"] * 6])
+    proxy.on(b"ZREM", [None, *OUTAGE])
     assert flaky.is_new("a")
     with pytest.raises(StoreError):
         flaky.forget("a")
+    proxy.fates.clear()
     assert flaky.is_new("a")
 
 
@@ -177,7 +178,7 @@ def test_calls_follow_the_address_to_a_new_primary(server, flaky, fail_over, ser
 @pytest.mark.parametrize("method", ["is_new", "claim"])
 def test_a_demoted_primary_s_stale_key_hides_nothing(flaky, fail_over, method):
     flaky.is_new("a")
-    ContentDeduplicator("1h", redis=fail_over().client).forget("a")
+    ContentDeduplicator("1h", "default", fail_over().client).forget("a")
     if method == "is_new":
         assert flaky.is_new("a")
     else:
@@ -190,14 +191,14 @@ def test_an_asyncio_client_with_many_connections_follows_too(proxy, fail_over):
         async with redis.asyncio.Redis.from_url(proxy.url) as client:
             await asyncio.gather(*[client.ping() for _ in range(8)])
             fail_over()
-            async with AsyncContentDeduplicator("1h", redis=client) as seen:
+            async with AsyncContentDeduplicator("1h", "default", client) as seen:
                 assert await seen.filter(["a", "b", "a"]) == ["a", "b"]
 
     asyncio.run(main())
 
 
 def test_a_lone_valkey_is_not_taken_for_a_cluster(valkey):
-    with running_server(program=valkey) as lone, ContentDeduplicator("1h", redis=lone.url) as seen:
+    with running_server(program=valkey) as lone, ContentDeduplicator("1h", "default", lone.url) as seen:
         assert int(lone.client.info("server")["valkey_version"].split(".")[0]) >= 9
         with seen.claim("a") as is_new:
             assert is_new
@@ -206,7 +207,7 @@ def test_a_lone_valkey_is_not_taken_for_a_cluster(valkey):
 
 
 def test_a_valkey_cluster_is_one(valkey):
-    with running_cluster(valkey) as nodes, ContentDeduplicator("1h", redis=nodes[0].url) as seen:
+    with running_cluster(valkey) as nodes, ContentDeduplicator("1h", "default", nodes[0].url) as seen:
         assert [len(seen.filter(range(200))) for _ in range(2)] == [200, 0]
         assert all(node.client.dbsize() for node in nodes)
 
@@ -219,13 +220,13 @@ def test_a_cross_slot_error_names_the_hashing_policy(cluster):
 
     client = HashingToTheLastBrace.from_url(cluster[0].url)
     with pytest.raises(StoreError, match="Redis hashing policy"):
-        ContentDeduplicator("1h", redis=client).filter(range(200))
+        ContentDeduplicator("1h", "default", client, allow_eviction=True).filter(range(200))
 
 
 def test_a_server_that_is_down_gives_an_error_and_is_used_again_when_it_is_back(server, direct):
     direct.is_new("before")
     server.stop()
-    unconnected = ContentDeduplicator("1h", redis=server.url.replace("//", "//:hunter2@"))
+    unconnected = ContentDeduplicator("1h", "default", server.url.replace("//", "//:hunter2@"))
     for call in (direct.is_new, direct.forget, unconnected.is_new):
         with pytest.raises(StoreError, match="not available") as caught:
             call("a")
@@ -252,18 +253,85 @@ def test_a_reservation_is_settled_on_a_server_that_has_just_filled(server, proxy
     assert "unconfirmed" not in caplog.text
 
 
-@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-ttl"])
-def test_eviction_lets_copies_through_and_hides_nothing_new(server, direct, policy):
+@pytest.mark.parametrize("form", [ContentDeduplicator, AsyncContentDeduplicator])
+def test_a_namespace_is_required(server, form):
+    with pytest.raises(ValueError, match=r'give a namespace.* namespace="default"'):
+        form("1h", redis=server.url)
+
+
+def limit(server, policy):
     server.client.config_set("maxmemory-policy", policy)
     server.client.config_set("maxmemory", server.client.info("memory")["used_memory"] + 1_000_000)
-    for start in range(0, 20_000, 500):
-        assert len(direct.filter(range(start, start + 500))) == 500
-    assert direct.filter(range(500))
+
+
+def assert_refused(url, client_class, named):
+    """By both forms, before anything is marked."""
+
+    async def main():
+        async with (
+            client_class.from_url(url) as client,
+            AsyncContentDeduplicator("1h", "default", client) as seen,
+        ):
+            with pytest.raises(StoreError, match=named):
+                await seen.is_new("a")
+        async with AsyncContentDeduplicator("1h", "default", url, allow_eviction=True) as seen:
+            assert await seen.is_new("a")
+
+    with ContentDeduplicator("1h", "default", url) as seen:
+        for call in (seen.is_new, lambda message: seen.claim(message).__enter__()):
+            with pytest.raises(StoreError, match=named) as caught:
+                call("a")
+            assert caught.value.messages == ["a"]
+    asyncio.run(main())
+
+
+@pytest.fixture(params=["redis", "valkey"])
+def program(request, _redis_installed):
+    return request.getfixturevalue("valkey") if request.param == "valkey" else "redis-server"
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-ttl"])
+def test_a_server_that_evicts_is_refused_though_it_forbids_config(program, policy):
+    with running_server(program=program) as server:
+        limit(server, policy)
+        server.client.execute_command("ACL SETUSER default -config")
+        assert_refused(server.url, redis.asyncio.Redis, f"{policy}.*noeviction.*allow_eviction=True")
+
+
+def test_a_cluster_is_refused_if_any_node_evicts(program):
+    with running_cluster(program) as nodes:
+        limit(nodes[2], "volatile-lru")
+        assert_refused(nodes[0].url, redis.asyncio.RedisCluster, "volatile-lru")
+
+
+def test_a_server_that_will_not_tell_is_refused(server):
+    server.client.execute_command("ACL SETUSER default -info")
+    assert_refused(server.url, redis.asyncio.Redis, "refused INFO.*allow_eviction=True")
+
+
+def test_a_policy_needs_a_limit_to_be_refused_and_is_looked_at_again(server, direct, monkeypatch):
+    monkeypatch.setattr(redis_store, "_POLICY_SECONDS", 0)
+    server.client.config_set("maxmemory-policy", "allkeys-lru")
+    assert direct.is_new("a")
+    limit(server, "allkeys-lru")
+    with pytest.raises(StoreError, match="allkeys-lru"):
+        direct.is_new("b")
+    limit(server, "noeviction")
+    assert direct.filter(["a", "b"]) == ["b"]
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-ttl"])
+def test_eviction_that_is_allowed_lets_copies_through_and_hides_nothing_new(server, policy):
+    limit(server, policy)
+    with ContentDeduplicator("1h", "default", server.url, allow_eviction=True) as seen:
+        for start in range(0, 20_000, 500):
+            assert len(seen.filter(range(start, start + 500))) == 500
+        assert seen.filter(range(500))
 
 
 @pytest.mark.usefixtures("_redis_installed")
 def test_a_cluster_that_moves_a_slot_or_loses_a_node_loses_no_message():
-    with running_cluster() as nodes, ContentDeduplicator("1h", redis=nodes[0].url) as seen:
+    with running_cluster() as nodes, ContentDeduplicator("1h", "default", nodes[0].url) as seen:
         seen.filter(range(300))
         source, target = nodes[:2]
         source_id, target_id = source.cluster("MYID"), target.cluster("MYID")

@@ -38,30 +38,26 @@ class _Call(NamedTuple):
 class AsyncContentDeduplicator:
     """`ContentDeduplicator` for one event loop, where concurrent calls share round trips to Redis.
 
-    A cancelled call gives its message back.
-
-    Args:
-        lifetime: How long a message is remembered, such as "24h".
-        namespace: All who use the same one, on the same Redis, share what they have seen.
-        redis: A URL or a client. Without it, messages are remembered in this process.
-        expiry: "fixed" counts the lifetime from the first copy, and "sliding" from the last.
-        clock: Replaces the wall clock where there is no Redis, and returns seconds.
-        max_pending: The most calls that are queued. More wait for room.
+    A cancelled call gives its message back. `max_pending` is the most calls that are queued: more wait for
+    room. The other arguments are those of `ContentDeduplicator`.
     """
 
     def __init__(
         self,
         lifetime: DurationLike,
-        namespace: str = "default",
+        namespace: str | None = None,
         redis: Any = None,
         *,
         expiry: Expiry = "fixed",
         clock: Callable[[], float] | None = None,
+        allow_eviction: bool = False,
         max_pending: int = 4096,
     ) -> None:
         check_count(max_pending, "max_pending")
         self._loop: asyncio.AbstractEventLoop
-        self._store = open_store(lifetime, namespace, redis, expiry, clock, lambda: self._loop)
+        self._store = open_store(
+            lifetime, namespace, redis, expiry, clock, allow_eviction, lambda: self._loop
+        )
         # One thread, so that giving back waits for a batch whose caller has been cancelled.
         self._thread = None if redis is None else futures.ThreadPoolExecutor(1)
         self._lease_threads = None if redis is None else futures.ThreadPoolExecutor(_LEASE_THREADS)

@@ -22,28 +22,31 @@ class ContentDeduplicator:
 
     Args:
         lifetime: How long a message is remembered, such as "24h".
-        namespace: All who use the same one, on the same Redis, share what they have seen.
+        namespace: All who use the same one, on the same Redis, share what they have seen. Redis needs one.
         redis: A URL or a client. Without it, messages are remembered in this process.
         expiry: "fixed" counts the lifetime from the first copy, and "sliding" from the last.
         clock: Replaces the wall clock where there is no Redis, and returns seconds.
+        allow_eviction: Accepts a Redis that forgets messages when it is full, so that their copies pass.
     """
 
     def __init__(
         self,
         lifetime: DurationLike,
-        namespace: str = "default",
+        namespace: str | None = None,
         redis: Any = None,
         *,
         expiry: Expiry = "fixed",
         clock: Callable[[], float] | None = None,
+        allow_eviction: bool = False,
     ) -> None:
-        self._store = open_store(lifetime, namespace, redis, expiry, clock)
+        self._store = open_store(lifetime, namespace, redis, expiry, clock, allow_eviction)
 
     @contextmanager
     def claim(self, message: Any, lease: DurationLike = "30s") -> Iterator[bool]:
         """Gives whether the message is new, and marks it only when the block ends normally.
 
-        A copy that is claimed meanwhile raises InProgress. If this process dies, that ends after `lease`.
+        A copy that is claimed meanwhile raises InProgress. The lease is renewed while the block runs: if
+        this process dies, the message is free after `lease`.
         """
         held = Lease(self._store, message, lease)
         try:

@@ -14,7 +14,7 @@ class Lease:
     def __init__(self, store: Store, message: Any, length: DurationLike) -> None:
         self._length = read_duration(length, "lease")
         if not self._length:
-            raise SettingError("$lease must be above zero, and longer than the handler can take")
+            raise SettingError("$lease must be above zero")
         (self.fingerprint,) = fingerprint_all([message])
         self._store = store
         self._message = message
@@ -38,7 +38,7 @@ class Lease:
         try:
             if self._taken and not self._store.mark_leased(self.fingerprint, self._token):
                 LOGGER.warning(
-                    "a block outlived its lease of %s, so a copy may have been handled too: lengthen lease",
+                    "a lease of %s could not be renewed in time, so a copy may have been handled too",
                     show_duration(self._length),
                 )
         except StoreError as error:

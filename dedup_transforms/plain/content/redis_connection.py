@@ -41,12 +41,12 @@ class Connection:
     def is_cluster(self) -> bool:
         return isinstance(self._connect(), redis.RedisCluster | redis.asyncio.RedisCluster)
 
-    def send(self, *command: Any) -> Any:
+    def send(self, *command: Any, **options: Any) -> Any:
         """The command may run more than once, and may have run when StoreError is raised."""
 
         def attempt() -> Any:
             try:
-                return self._wait_for(client.execute_command(*command))
+                return self._wait_for(client.execute_command(*command, **options))
             except _DEMOTED:
                 # Open connections stay with the old primary. New ones go where the address now points.
                 if not self.is_cluster():
@@ -56,6 +56,26 @@ class Connection:
         client = self._connect()
         reply = _persist(attempt)
         return reply.decode() if isinstance(reply, bytes) else reply
+
+    def refuse_eviction(self) -> None:
+        """Raises StoreError unless every primary keeps its keys. Managed servers forbid CONFIG, not INFO."""
+        try:
+            reply = self.send("INFO", "memory", **{"target_nodes": "primaries"} if self.is_cluster() else {})
+        except StoreError as error:
+            if not isinstance(error.__cause__, exceptions.ResponseError):
+                raise
+            raise StoreError(
+                f"Redis refused INFO, which tells whether it evicts keys ({error.__cause__}): allow that"
+                " command, or give allow_eviction=True"
+            ) from error.__cause__
+        for memory in [each for each in reply.values() if isinstance(each, dict)] or [reply]:
+            policy = memory.get("maxmemory_policy", "unknown")
+            if policy != "noeviction" and memory.get("maxmemory") != 0:  # some hide the limit that they have
+                raise StoreError(
+                    f"Redis has a memory limit and the maxmemory-policy {policy}, so when it is full it"
+                    " forgets messages and their copies pass: set the policy to noeviction, or give"
+                    " allow_eviction=True"
+                )
 
     def close(self) -> None:
         if self._url is not None and self._client is not None:

@@ -96,3 +96,9 @@ return lessee == token and redis.call('DEL', KEYS[3]) or 0
 """
 )
 FREE_LEASE: Final = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
+# ARGV has a token and a length for each lease. One that has ended stays so: its block may have ended too.
+RENEW_LEASES: Final = """
+for i, lease in ipairs(KEYS) do
+  if redis.call('GET', lease) == ARGV[2 * i - 1] then redis.call('PEXPIRE', lease, ARGV[2 * i]) end
+end
+"""
