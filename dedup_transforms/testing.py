@@ -16,6 +16,7 @@ from apache_beam.testing.test_stream import TestStream
 from apache_beam.transforms.window import TimestampedValue
 from apache_beam.utils.timestamp import Timestamp
 
+from dedup_transforms.beam.runtime.internals import QuickDoFn
 from dedup_transforms.beam.runtime.unpacking import Outputs
 from dedup_transforms.core.errors import BadRecord, brief
 from dedup_transforms.core.records.times import TimeReader
@@ -68,7 +69,7 @@ def run_stream(transform: beam.PTransform, steps: Iterable[Any]) -> Any:
             result = pipeline | "Steps" >> _test_stream(steps) | transform
             for name, output in _by_name(result).items():
                 lists[name] = []
-                output | f"Collect {name}" >> beam.Map(_collect, run, name)
+                output | f"Collect {name}" >> beam.ParDo(_Collect(), run, name)
     finally:
         del _collected[run]
     return lists[""] if isinstance(result, beam.PCollection) else lists
@@ -101,5 +102,6 @@ def _by_name(result: Any) -> Mapping[str, beam.PCollection]:
     return result
 
 
-def _collect(element: Any, run: str, name: str) -> None:
-    _collected[run][name].append(element)
+class _Collect(QuickDoFn):
+    def process(self, element: Any, run: str, name: str) -> None:
+        _collected[run][name].append(element)

@@ -1,8 +1,5 @@
-import types
-
 import pytest
 from apache_beam.runners.runner import _RUNNER_MAP
-from apache_beam.transforms import core
 
 from dedup_transforms import log
 from dedup_transforms.beam.runtime.releases import EMBEDDED_RUNNER_PATH
@@ -18,21 +15,6 @@ def _forget_earlier_warnings():
 def _name_the_embedded_runner(monkeypatch):
     """Older releases of Beam know it only by its path."""
     monkeypatch.setitem(_RUNNER_MAP, "fnapirunner", EMBEDDED_RUNNER_PATH)
-
-
-@pytest.fixture(autouse=True)
-def _read_each_signature_once(monkeypatch):
-    """The direct runner reads those of all a DoFn's methods for every bundle: half of these tests' time."""
-    read, known = core.get_function_args_defaults, {}
-
-    def read_once(function):
-        if not isinstance(function, types.MethodType):
-            return read(function)
-        if function.__func__ not in known:
-            known[function.__func__] = read(function)
-        return tuple(map(list, known[function.__func__]))
-
-    monkeypatch.setattr(core, "get_function_args_defaults", read_once)
 
 
 def _runner(request):

@@ -8,7 +8,7 @@ from apache_beam.pvalue import TaggedOutput
 from apache_beam.utils.timestamp import Timestamp
 
 from dedup_transforms.beam.runtime.bucket_fn import PAGES, BucketFn
-from dedup_transforms.beam.runtime.cache import COPIES
+from dedup_transforms.beam.runtime.cache import _cache_of
 from dedup_transforms.beam.runtime.key_fn import KeyFn
 from dedup_transforms.beam.runtime.shard_fn import ShardFn
 from dedup_transforms.core.records.keys import encode_key, fingerprint
@@ -108,7 +108,7 @@ class Job:
         self.shards, self.keys, self.outputs, self.downstream = copy.deepcopy(checkpoint)
 
     def lose_cache(self):
-        COPIES.__init__()
+        _cache_of.cache_clear()
         PAGES.__init__()
 
     def send(self, records):

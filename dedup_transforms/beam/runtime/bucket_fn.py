@@ -9,6 +9,7 @@ from apache_beam.coders import BytesCoder
 from apache_beam.transforms import userstate
 
 from dedup_transforms.beam.runtime.applying import LocalState, apply
+from dedup_transforms.beam.runtime.internals import QuickDoFn
 from dedup_transforms.beam.runtime.shard_fn import with_spare_bags
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.bucket import BucketKeeper, BucketState
@@ -18,7 +19,7 @@ from dedup_transforms.core.shard.page_cache import PageCache
 PAGES: Final = PageCache()
 
 
-class BucketFn(beam.DoFn):
+class BucketFn(QuickDoFn):
     label: Final = names.JUDGE_BUCKETS
     DIRECTORY = userstate.BagStateSpec(names.DIRECTORY_STATE, BytesCoder())
     RELEASE = userstate.TimerSpec(names.RELEASE_TIMER, beam.TimeDomain.WATERMARK)

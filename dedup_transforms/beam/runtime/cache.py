@@ -2,15 +2,16 @@
 
 import os
 import threading
-from collections import OrderedDict
+from functools import cache
 from typing import Final
 from uuid import uuid4
+
+from cachetools import LRUCache
 
 from dedup_transforms.core.shard.state import Copy
 from dedup_transforms.log import warn
 
 SIZE_VARIABLE: Final = "DEDUP_TRANSFORMS_CACHE_MB"
-_DEFAULT_MEGABYTES: Final = "1024"
 _EMPTY_COPY_BYTES: Final = 4096
 
 
@@ -22,51 +23,44 @@ class CopyCache:
     reloads.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, megabytes: int) -> None:
         self._lock = threading.Lock()
-        self._entries: OrderedDict[str, tuple[str, Copy, int]] = OrderedDict()
-        self._bytes = 0
+        self._by_shard: LRUCache[str, tuple[str, Copy]] = LRUCache(megabytes << 20, _size)
 
     def take(self, token: str) -> Copy | None:
         with self._lock:
-            return self._remove(token)
+            held_token, copy = self._by_shard.pop(token.partition("/")[0], ("", None))
+        return copy if held_token == token else None
 
     def put(self, old_token: str, copy: Copy) -> str:
         """Returns the new token."""
-        name = _shard_name(old_token) or uuid4().hex
-        token = f"{name}/{uuid4().hex}"
-        size = copy.nbytes + _EMPTY_COPY_BYTES
-        limit = capacity()
+        name = old_token.partition("/")[0] or uuid4().hex
+        token, held = f"{name}/{uuid4().hex}", self._by_shard
         with self._lock:
-            self._remove(token)
-            self._entries[name] = (token, copy, size)
-            self._bytes += size
-            while self._bytes > limit:
-                self._bytes -= self._entries.popitem(last=False)[1][2]
+            held.pop(name, None)
+            if held.currsize + (size := _size((token, copy))) > held.maxsize:
                 warn(
                     "cache",
                     "The remembered keys don't fit in this worker's cache of %d MB, so they are read again"
                     ' from state. Results stay right, but slow. Raise %s, or use layout="by_time".',
-                    limit >> 20,
+                    held.maxsize / 2**20,
                     SIZE_VARIABLE,
                 )
+            if size <= held.maxsize:
+                held[name] = token, copy
         return token
 
-    def _remove(self, token: str) -> Copy | None:
-        held_token, copy, size = self._entries.pop(_shard_name(token), ("", None, 0))
-        self._bytes -= size
-        return copy if held_token == token else None
+
+def _size(entry: tuple[str, Copy]) -> int:
+    return entry[1].nbytes + _EMPTY_COPY_BYTES
 
 
-def capacity() -> int:
-    megabytes = os.environ.get(SIZE_VARIABLE, _DEFAULT_MEGABYTES)
+def worker_cache() -> CopyCache:
+    return _cache_of(os.environ.get(SIZE_VARIABLE, "1024"))
+
+
+@cache
+def _cache_of(megabytes: str) -> CopyCache:
     if not megabytes.isdecimal():
         raise ValueError(f"{SIZE_VARIABLE} must be a whole number of megabytes, not {megabytes!r}")
-    return int(megabytes) << 20
-
-
-def _shard_name(token: str) -> str:
-    return token.partition("/")[0]
-
-
-COPIES: Final = CopyCache()
+    return CopyCache(int(megabytes))

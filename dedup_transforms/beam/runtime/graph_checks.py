@@ -1,16 +1,19 @@
 """Refusing a pipeline that would lose records around a transform. Call these from `expand`."""
 
+import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, Final
 
 import apache_beam as beam
 from apache_beam.transforms.trigger import AccumulationMode, AfterWatermark, DefaultTrigger
 from apache_beam.transforms.userstate import is_stateful_dofn
+from apache_beam.transforms.util import ReshufflePerKey
 from apache_beam.transforms.window import GlobalWindows
 
-from dedup_transforms.beam.runtime.inputs import runs_locally
+from dedup_transforms.beam.runtime.inputs import may_be_bundle_based, runs_locally
 from dedup_transforms.beam.runtime.internals import (
     NeverTrigger,
+    QuickDoFn,
     before_run,
     current_label,
     is_read,
@@ -69,62 +72,72 @@ def _check_kept(
                 label=label,
                 list=str(list(unread)),
             )
-        output | f"{label} unread {name}" >> beam.Map(_refuse_record, label, name)
+        output | f"{label} unread {name}" >> beam.ParDo(_Refuse(label, name))
 
 
-def _refuse_record(element: Any, label: str, name: str) -> None:
-    cause = ""
-    if name in ("invalid", "failed"):  # the messages of other reasons can quote the whole record
-        is_of_a_field = element.reason.endswith(("_key", "_time", "_version"))
-        cause = f" ({element.reason}: {element.msg})" if is_of_a_field else f" ({element.reason})"
-    raise ValueError(
-        f"a record went to the {name} output of {label}{cause}, and nothing keeps it: read that output, or"
-        f" give discard={[name]} if it is meant to be lost"
-    )
+class _Refuse(QuickDoFn):
+    def __init__(self, label: str, name: str) -> None:
+        self._label = label
+        self._name = name
+
+    def process(self, element: Any) -> None:
+        cause = ""
+        if self._name in ("invalid", "failed"):  # the messages of other reasons can quote the whole record
+            is_of_a_field = element.reason.endswith(("_key", "_time", "_version"))
+            cause = f" ({element.reason}: {element.msg})" if is_of_a_field else f" ({element.reason})"
+        raise ValueError(
+            f"a record went to the {self._name} output of {self._label}{cause}, and nothing keeps it: read"
+            f" that output, or give discard={[self._name]} if it is meant to be lost"
+        )
 
 
 def refuse_dropping_groupings(
-    outputs: Mapping[str, beam.PCollection], discard: Container[str], behind: int, can_window: bool
+    outputs: Mapping[str, beam.PCollection], discard: frozenset[str], behind: int, can_window: bool
 ) -> None:
     """For the outputs of a stream, whose on-time records can be `behind` the watermark."""
     label = current_label(first := next(iter(outputs.values())))
-    for name, output in outputs.items():
-        if name == "invalid" or name in discard:
+    advice = (
+        f"{label} lets through records that are up to {show_duration(behind)} behind it. Give WindowInto"
+        f" allowed_lateness={-(-behind // SECOND)} or more, with which a window fires again for such a record"
+    )
+    if can_window:
+        advice += ", or make the windows with out.windowed(...), which fire once"
+    on_time = [output for name, output in outputs.items() if name not in ("late", "invalid", *discard)]
+    before_run(first.pipeline, _check_groupings, on_time, behind, advice)
+    if "late" not in discard:
+        advice = (
+            f"the late records of {label} are any distance behind it. Group them in the global window, with a"
+            " trigger: out.windowed(...) and other windows are for records that are on time"
+        )
+        before_run(first.pipeline, _check_groupings, [outputs["late"]], math.inf, advice)
+
+
+def _check_groupings(outputs: list[beam.PCollection], needed: float, advice: str) -> None:
+    for step in steps_after(outputs, until=_judges_anew):
+        if not _drops_from_closed_windows(step):
             continue
-        if name == "late":
-            cause = f"the late records of {label} are any distance behind the watermark"
-            remedy = "Group them in the global window, with a trigger: out.windowed(...) is for the others"
-        else:
-            cause = f"{label} lets through records that are up to {show_duration(behind)} behind it"
-            remedy = (
-                f"Give WindowInto allowed_lateness={-(-behind // SECOND)} or more, with which a window fires"
-                " again for each such record"
-                + ", or make the windows with out.windowed(...), which fire once"
-                * can_window
+        grouped, outer = step.inputs[0], step.parent
+        if not _is_global(grouped) and (allowed := grouped.windowing.allowed_lateness.micros) < needed:
+            raise ValueError(
+                f"{step.full_label} would drop records: its windows close {show_duration(allowed)} after the"
+                f" watermark passes their end, but {advice}"
             )
-        needed = None if name == "late" else behind
-        before_run(first.pipeline, _check_groupings, output, needed, f"{cause}. {remedy}")
+        is_reshuffle = isinstance(outer.transform, ReshufflePerKey)
+        if is_reshuffle and not _is_global(outer.inputs[0]) and may_be_bundle_based(grouped):
+            raise ValueError(
+                f"on BundleBasedDirectRunner, {outer.full_label} would drop records that are behind the"
+                " watermark, whatever their windows allow: put it before the windows, or use PrismRunner"
+            )
 
 
-def _check_groupings(output: beam.PCollection, needed: int | None, advice: str) -> None:
-    def is_ours(step: Any) -> bool:  # which judges the records anew, and checks what follows it
-        return isinstance(getattr(step.transform, "fn", None), Packer)
-
-    for step in steps_after([output], until=is_ours):
-        for grouped in _grouped_by(step):
-            allowed = grouped.windowing.allowed_lateness.micros
-            if not _is_global(grouped) and (needed is None or allowed < needed):
-                raise ValueError(
-                    f"{step.full_label} would drop records: its windows close {show_duration(allowed)} after"
-                    f" the watermark passes their end, but {advice}"
-                )
+def _judges_anew(step: Any) -> bool:
+    """Another of these transforms, which checks what follows it."""
+    return isinstance(step.transform, beam.ParDo) and isinstance(step.transform.fn, Packer)
 
 
-def _grouped_by(step: Any) -> Sequence[beam.PCollection]:
-    """A stateful step, too, drops a record whose window has closed."""
-    transform = step.transform
-    is_stateful = isinstance(transform, beam.ParDo) and is_stateful_dofn(transform.fn)
-    return step.inputs if is_stateful or isinstance(transform, beam.GroupByKey) else ()
+def _drops_from_closed_windows(step: Any) -> bool:
+    is_stateful = isinstance(step.transform, beam.ParDo) and is_stateful_dofn(step.transform.fn)
+    return is_stateful or isinstance(step.transform, beam.GroupByKey)
 
 
 def refuse_repeated_results(elements: beam.PCollection) -> None:

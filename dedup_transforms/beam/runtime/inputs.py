@@ -1,4 +1,4 @@
-"""What a transform's input and its runner mean for it: refusals and warnings when the pipeline is built."""
+"""What a transform's input and its runner mean for it: what is refused when the pipeline is built."""
 
 import dataclasses
 from typing import Any
@@ -10,8 +10,9 @@ from apache_beam.typehints.native_type_compatibility import extract_optional_typ
 from apache_beam.typehints.row_type import RowTypeConstraint
 from apache_beam.typehints.schemas import named_fields_from_element_type
 
+from dedup_transforms.beam.runtime.internals import steps_before
 from dedup_transforms.beam.runtime.releases import convert_to_python_type, require_beam
-from dedup_transforms.core.errors import SettingError
+from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.core.micros import show_duration
 from dedup_transforms.core.records.expression import names_read
 from dedup_transforms.core.records.reading import Function
@@ -41,9 +42,13 @@ def runs_on(pcoll: beam.PCollection, *runners: str) -> bool:
     return type(pcoll.pipeline.runner).__name__ in runners
 
 
+def may_be_bundle_based(pcoll: beam.PCollection) -> bool:
+    """DirectRunner may choose BundleBasedDirectRunner."""
+    return runs_on(pcoll, "BundleBasedDirectRunner", "SwitchingDirectRunner")
+
+
 def timers_hold_watermark(pcoll: beam.PCollection) -> bool:
-    """BundleBasedDirectRunner's don't, and DirectRunner may choose it."""
-    return not runs_on(pcoll, "BundleBasedDirectRunner", "SwitchingDirectRunner")
+    return not may_be_bundle_based(pcoll)
 
 
 def check_input(source: beam.PCollection) -> None:
@@ -54,11 +59,12 @@ def check_input(source: beam.PCollection) -> None:
         raise ValueError(
             "the input has overlapping windows, which copy each element: deduplicate first, then window"
         )
-    if type(windows) not in (GlobalWindows, FixedWindows, SlidingWindows, Sessions):
-        LOGGER.warning(
-            "If %s can put an element in several windows, deduplicate first, then window. A shuffle, or a"
-            " step that asks for the window, makes a copy for each, and all but one would be duplicates.",
-            type(windows).__name__,
+    is_unknown = type(windows) not in (GlobalWindows, FixedWindows, SlidingWindows, Sessions)
+    if is_unknown and not isinstance(next(steps_before(source)).transform, beam.WindowInto):
+        raise ValueError(
+            f"{type(windows).__name__} may put an element in several windows, and a step after its WindowInto"
+            " can make a copy for each, which would be duplicates: deduplicate first, then window, or put"
+            " that WindowInto straight before this transform"
         )
 
 
@@ -76,17 +82,16 @@ def check_content(source: beam.PCollection) -> None:
 
 
 def check_fields(source: beam.PCollection, parse: Function | None, **settings: object) -> None:
-    """Warns of each field that a setting names, and that the input's schema lacks."""
+    """Refuses a field that a setting names, and that the input's schema lacks."""
     if parse is not None:
         return
     for setting, given in settings.items():
         for name in names_read(*(given if isinstance(given, list | tuple) else [given])):
             if not _may_have(source.element_type, name):
-                LOGGER.warning(
-                    "%s names the field %r, which the input's schema lacks. Its fields are: %s.",
-                    setting,
-                    name,
-                    ", ".join(_fields_of(source.element_type) or ()),
+                raise SettingError(
+                    f"${setting} names the field $field, which the input's schema lacks: it has $fields",
+                    field=brief(name),
+                    fields=", ".join(_fields_of(source.element_type) or ()),
                 )
 
 
@@ -107,7 +112,7 @@ def _may_have(kind: Any, name: str) -> bool:
     return any(
         (not rest or _may_have(fields[first], rest))
         if first in fields
-        else first.isdigit() or isinstance(getattr(user_type, first, None), property)
+        else first.isdigit() or (hasattr(user_type, first) and not callable(getattr(user_type, first)))
         for first, rest in splits
     )
 

@@ -1,11 +1,13 @@
 """What Beam offers no public way to do. Tests fail if a new Beam changes any of it."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from types import SimpleNamespace
+from functools import cache, partial
+from types import MethodType, SimpleNamespace
 from typing import Any, Final
 
 import apache_beam as beam
+from apache_beam.transforms.core import get_function_args_defaults
 from apache_beam.transforms.trigger import _Never
 from apache_beam.transforms.window import GlobalWindow
 from xxhash import xxh3_64_hexdigest
@@ -19,6 +21,28 @@ _Test = Callable[[Any], bool]
 
 class NeverTrigger(_Never):
     """The trigger of the Beam model that fires only when a window closes."""
+
+
+class QuickDoFn(beam.DoFn):
+    """Tells Beam its methods' arguments, by the hook that Beam's own wrappers use.
+
+    The direct runner otherwise reads the signature of every method, inherited ones too, several times for
+    each bundle, which is much of the time of a test with `run_stream`.
+    """
+
+    def __init_subclass__(cls) -> None:
+        for name, method in inspect.getmembers(cls, inspect.isfunction):
+            if inspect.isfunction(inspect.getattr_static(cls, name)):
+                setattr(cls, f"_inspect_{name}", staticmethod(partial(_arguments, method)))
+
+
+def _arguments(method: Callable[..., Any]) -> tuple[list[Any], ...]:
+    return tuple(map(list, _read_arguments(method)))
+
+
+@cache
+def _read_arguments(method: Callable[..., Any]) -> Any:
+    return get_function_args_defaults(MethodType(method, QuickDoFn))
 
 
 class _Unrepeatable(tuple[Any, ...]):
@@ -48,7 +72,7 @@ def is_read(output: beam.PCollection) -> bool:
 def steps_after(outputs: Iterable[beam.PCollection], until: _Test = lambda _: False) -> Iterator[Any]:
     """The steps that the elements of these can reach, other than as side inputs, or through `until`."""
     reached = set(outputs)
-    for step in _steps(next(iter(reached)).pipeline):
+    for step in _steps(next(iter(reached)).pipeline) if reached else ():
         if not reached.isdisjoint(step.inputs):
             reached.update(() if until(step) else step.outputs.values())
             yield step

@@ -8,12 +8,13 @@ from apache_beam.coders import BytesCoder
 from apache_beam.transforms import userstate
 
 from dedup_transforms.beam.runtime.applying import LocalState, apply
+from dedup_transforms.beam.runtime.internals import QuickDoFn
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.cell import CellKeeper
 from dedup_transforms.core.shard.messages import decode_key_pack
 
 
-class KeyFn(beam.DoFn):
+class KeyFn(QuickDoFn):
     label: Final = names.JUDGE_KEYS
     # A bag, because writing a value state costs a request to clear it as well, even for a new key.
     CELL = userstate.BagStateSpec(names.CELL_STATE, BytesCoder())

@@ -7,7 +7,7 @@ import apache_beam as beam
 from apache_beam.typehints.row_type import RowTypeConstraint
 from apache_beam.utils.timestamp import Timestamp
 
-from dedup_transforms.beam.runtime.internals import with_windowing
+from dedup_transforms.beam.runtime.internals import QuickDoFn, with_windowing
 from dedup_transforms.beam.runtime.unpacking import Unpack
 from dedup_transforms.core.rules.rules import CONFLICTS, DUPLICATES
 from dedup_transforms.core.settings import Settings
@@ -19,7 +19,7 @@ MATCH_ROW: Final = RowTypeConstraint.from_fields(
 )
 
 
-class _Explain(beam.DoFn):
+class _Explain(QuickDoFn):
     """A shard knows only fingerprints, so the key is read from the element again."""
 
     def __init__(self, source: beam.PCollection, criteria: Settings, unpack: type[Unpack]) -> None:

@@ -11,9 +11,9 @@ from apache_beam.options.pipeline_options import DebugOptions
 from apache_beam.transforms import userstate
 
 from dedup_transforms.beam.runtime.applying import apply
-from dedup_transforms.beam.runtime.cache import COPIES
+from dedup_transforms.beam.runtime.cache import worker_cache
 from dedup_transforms.beam.runtime.inputs import runs_on_flink
-from dedup_transforms.beam.runtime.internals import pin_transform_id, steps_before
+from dedup_transforms.beam.runtime.internals import QuickDoFn, pin_transform_id, steps_before
 from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.micros import SECOND
 from dedup_transforms.core.shard import names
@@ -40,7 +40,7 @@ def with_spare_bags(method: Any) -> Any:
     return method
 
 
-class ShardFn(beam.DoFn):
+class ShardFn(QuickDoFn):
     """Takes `(shard, encoded pack)` pairs."""
 
     HEADER = userstate.ReadModifyWriteStateSpec(names.HEADER_STATE, BytesCoder())
@@ -91,7 +91,7 @@ class ShardFn(beam.DoFn):
     ) -> Iterator[Any]:
         states = {names.HEADER_STATE: header, names.LOG_STATE: log, names.WAITING_STATE: waiting, **spares}
         while True:
-            state = ShardState(number, header.read() or None, lambda bag: states[bag].read(), COPIES)
+            state = ShardState(number, header.read() or None, lambda bag: states[bag].read(), worker_cache())
             effects = self.machine.step(state, event, wall_clock())
             yield from apply(effects, states, timers)
             if Resume not in map(type, effects):

@@ -10,7 +10,7 @@ from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils import windowed_value
 
 from dedup_transforms.beam.runtime.inputs import element_coder
-from dedup_transforms.beam.runtime.internals import GLOBAL, with_windowing
+from dedup_transforms.beam.runtime.internals import GLOBAL, QuickDoFn, with_windowing
 from dedup_transforms.beam.runtime.packing import windows_coder
 from dedup_transforms.beam.runtime.reporting import count
 from dedup_transforms.core.rules.rules import CONFLICTS, DUPLICATES, LATE, UNIQUE, Verdict
@@ -38,7 +38,7 @@ class Outputs(dict[str, beam.PCollection]):
         return [*super().__dir__(), *self]
 
 
-class Unpack(beam.DoFn):
+class Unpack(QuickDoFn):
     """Gives the elements that got one verdict, with their own timestamps, in the windowing that is given."""
 
     def __init__(

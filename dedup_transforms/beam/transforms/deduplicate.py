@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import apache_beam as beam
 from apache_beam.transforms.window import WindowFn
 
-from dedup_transforms.beam.runtime.cache import capacity
+from dedup_transforms.beam.runtime.cache import worker_cache
 from dedup_transforms.beam.runtime.inputs import check_content, check_fields, ladder_for
 from dedup_transforms.beam.runtime.internals import current_label
 from dedup_transforms.beam.runtime.layouts import Layout
@@ -177,7 +177,7 @@ class DeduplicateEvents(beam.PTransform):
         if warning := cap_warning(criteria.rules):
             LOGGER.warning("%s", warning)
         self._reads_content = parse is None and (key is CONTENT or compare is CONTENT)
-        capacity()  # a wrong cache size is better found here than on a worker
+        worker_cache()  # a wrong cache size is better found here than on a worker
         self._stored_settings = self._layout.describe()
 
     def expand(self, source: beam.PCollection) -> Any:  # Beam warns of any type but its own

@@ -6,7 +6,7 @@ from typing import Any, Final, TypeAlias
 
 import apache_beam as beam
 
-from dedup_transforms.beam.runtime.cache import capacity
+from dedup_transforms.beam.runtime.cache import worker_cache
 from dedup_transforms.beam.runtime.inputs import check_content, check_fields, ladder_for
 from dedup_transforms.beam.runtime.ordering import count_groups
 from dedup_transforms.beam.runtime.packing import PackElements, run_packer
@@ -135,7 +135,7 @@ class KeepLatest(beam.PTransform):
         self._reads_content = parse is None and compare is CONTENT
         self._discard = read_discard(discard, self.Outputs)
         self._fields = {"key": key, "event_time": event_time, "order_by": order_by, "compare": compare}
-        capacity()  # a wrong cache size is better found here than on a worker
+        worker_cache()  # a wrong cache size is better found here than on a worker
         self._stored_settings = criteria.describe()
 
     def expand(self, source: beam.PCollection) -> Any:  # Beam warns of any type but its own

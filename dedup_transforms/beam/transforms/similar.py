@@ -10,7 +10,7 @@ import numpy as np
 from apache_beam.typehints import row_type
 from numpy.typing import NDArray
 
-from dedup_transforms.beam.runtime.cache import capacity
+from dedup_transforms.beam.runtime.cache import worker_cache
 from dedup_transforms.beam.runtime.capture import Capture
 from dedup_transforms.beam.runtime.inputs import check_fields, ladder_for
 from dedup_transforms.beam.runtime.packing import PackElements, run_packer
@@ -126,7 +126,7 @@ class DeduplicateSimilar(beam.PTransform):
         check_count(self._shards, "shards", MAX_SHARDS)
         self._discard = read_discard(discard, self.Outputs)
         self._fields = {"text": text, "event_time": event_time, "within": within, "label": label}
-        capacity()
+        worker_cache()
         self._stored_settings = {
             **self._texts.describe(),
             **times.describe(),
