@@ -26,9 +26,22 @@ Each command has its own --help."""
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
+        self.register("action", None, _StoreOnce)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(re.sub(r"://\S*@", "://...@", message))  # it may quote a URL with a password
+
+
+class _StoreOnce(argparse._StoreAction):
+    """By argparse's own rule the last value wins, and the others are dropped in silence."""
+
+    is_given = False
+
+    def __call__(self, parser: Any, args: Any, values: Any, flag: str | None = None) -> None:
+        if flag and self.is_given:
+            parser.error(f"{flag} takes one value, and is given twice: give it once")
+        self.is_given = True
+        super().__call__(parser, args, values, flag)
 
 
 class _PassToBeam(argparse.Action):

@@ -79,7 +79,7 @@ def refusal(capfd):
     """Runs a command that must be refused, and returns its one line."""
 
     def call(words, defaults="--output refused"):
-        status = main(["files", *defaults.split(), *shlex.split(words)])
+        status = main(["files", *(() if "--output" in words else defaults.split()), *shlex.split(words)])
         said = capfd.readouterr().err
         assert status == 2, said
         assert said.endswith("\n")

@@ -145,6 +145,8 @@ def test_similar_texts_by_event_time(dedup):
         ("a.jsonl --similar id --key id", "--within"),
         ("a.jsonl --similar id --threshold 99", "--threshold"),
         ("a.jsonl --key id --encoding hex", "--encoding"),
+        (f"a.jsonl {BY_TIME} 1s --time=t", "--time takes one value, and is given twice"),
+        ("a.jsonl --key id --direct_num_workers 1 --direct_num_workers 2", "given twice"),
         ("a.jsonl --key id --no-header", "for tables"),
         ("a.csv --key id --delimiter ab", "--delimiter"),
         ("a.jsonl --key id --pattern '('", "--pattern"),

@@ -146,7 +146,7 @@ def test_a_disk_that_fills_during_a_commit(interrupted, dedup, refusal, victim):
 
 def test_an_unfinished_run_must_be_finished_as_it_was(interrupted, refusal):
     same = f"{interrupted} --output out"
-    assert "--allowed-lateness was '10s'" in refusal(f"{same} --allowed-lateness 1h")
+    assert "--allowed-lateness was '10s'" in refusal(same.replace("10s", "1h"))
     assert "--output was 'out'" in refusal(interrupted)
     assert "INPUT was ['a.jsonl']" in refusal(f"{same} {write('b.jsonl', '')}")
     write("out/unique.jsonl.partial", Path("out/unique.jsonl.partial").read_bytes().replace(b"1", b"2"))
@@ -183,7 +183,7 @@ def test_daily_drops(dedup, refusal, runner):
     assert "finished already" in dedup(words, runner, "monday").said
     write("day2.jsonl", timed(("a", 1), ("b", 100), ("c", 101)))
     assert "monday holds an earlier run's results" in refusal(f"{words} --output monday")
-    second = dedup(f"{words} --allowed-lateness 1d", runner)
+    second = dedup(words.replace("10s", "1d"), runner)
     assert (second.counts, second["unique.jsonl"]) == ((1, 1, 1, 0), timed(("c", 101)))
     assert "skipped, since an earlier run judged the records: day1.jsonl" in second.said
     assert dedup(words, runner).counts == (0, 0, 0, 0)
