@@ -2,12 +2,15 @@ VENV ?= .venv
 BASE_PYTHON ?= python3
 # The Beam of the environment, and so of the Flink runner and of Prism, which must match it.
 BEAM ?= 2.77.0
-OLDEST_BEAM := $(shell sed -n 's/^apache-beam>=//p' requirements.txt)
 CACHE ?= $(HOME)/.cache/dedup-transforms
 
 PYTHON := $(VENV)/bin/python
 ENV := $(VENV)/.installed
 OLDEST_VENV := $(VENV)-oldest
+OLDEST_TESTS := tests/beam/transforms/test_conformance.py tests/beam/runtime/test_releases.py \
+	tests/plain/test_near_duplicates.py tests/files/test_exports.py tests/files/test_numbers.py \
+	tests/formats/test_avro.py tests/formats/test_parquet.py tests/formats/test_text.py \
+	tests/kafka/test_settings.py tests/kafka/test_command.py
 export PRISM ?= $(CACHE)/bin/prism
 
 .PHONY: run test test-oldest lint prism bench
@@ -20,8 +23,8 @@ test: $(ENV)
 
 # Prism is left out: that Beam can't talk to this Prism, and its own is refused for streams.
 test-oldest: $(OLDEST_VENV)/.installed
-	$(OLDEST_VENV)/bin/python -m pytest --numprocesses auto -k "not PrismRunner" --disable-warnings \
-		tests/beam/transforms/test_conformance.py tests/beam/runtime/test_releases.py tests/plain/test_near_duplicates.py
+	$(OLDEST_VENV)/bin/python -m pytest --numprocesses auto -k "not PrismRunner" -m "not long" --disable-warnings \
+		$(OLDEST_TESTS)
 
 lint: $(ENV)
 	$(PYTHON) -m ruff check .
@@ -39,11 +42,12 @@ $(ENV): setup.py requirements.txt
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.[dev]' 'apache-beam==$(BEAM)'
 	touch $@
 
-# That Beam has wheels for Python 3.10 to 3.12, and brings an older Arrow, NumPy and protobuf.
+# Every minimum of requirements.txt, exactly. They all have wheels for Python 3.10 and 3.11.
 $(OLDEST_VENV)/.installed: requirements.txt
 	$(BASE_PYTHON) -m venv $(OLDEST_VENV)
+	sed 's/>=/==/' $< > $(OLDEST_VENV)/minimums.txt
 	$(OLDEST_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
-		--requirement requirements.txt 'apache-beam==$(OLDEST_BEAM)' pytest pytest-xdist
+		--requirement $(OLDEST_VENV)/minimums.txt pytest pytest-xdist
 	touch $@
 
 bench: $(ENV)

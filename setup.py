@@ -6,6 +6,7 @@ HERE = Path(__file__).parent
 
 POSTGRES = ["psycopg[binary]>=3.1"]
 REDIS = ["redis>=5"]
+S3 = ["apache-beam[aws]"]
 YAML = ["apache-beam[yaml]"]
 
 setup(
@@ -21,11 +22,15 @@ setup(
     extras_require={
         "postgres": POSTGRES,
         "redis": REDIS,
+        "s3": S3,
         "yaml": YAML,
         "dev": [
             "build",
+            "flask",
+            "flask-cors",
             "hypothesis",
             "import-linter",
+            "moto[s3]",
             "mypy",
             "pandas",
             "pytest",
@@ -33,6 +38,7 @@ setup(
             "ruff",
             *POSTGRES,
             *REDIS,
+            *S3,
             *YAML,
         ],
         "bench": ["duckdb", "pyspark"],

@@ -3,15 +3,18 @@
 import io
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Final
 
 import fastavro
+from fastavro.read import LOGICAL_READERS
 from xxhash import xxh3_128_digest
 
 from dedup_transforms.core.errors import brief
+from dedup_transforms.core.micros import number_micros
+from dedup_transforms.core.records.far_times import Timestamp
 from dedup_transforms.formats.blocks import (
     Block,
     Fields,
@@ -26,28 +29,69 @@ from dedup_transforms.formats.errors import FileError
 from dedup_transforms.formats.header import show_names
 
 _PRIMITIVES: Final = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
+_METADATA: Final = {"type": "map", "values": "bytes"}
+_MAGIC: Final = b"Obj\x01"
+_TIME_UNITS: Final = {"date": "days", "timestamp-millis": "ms", "timestamp-micros": "us"}
+
+
+def _read_leniently(read: Callable[..., Any], value: Any, schema: Any, reader_schema: Any) -> Any:
+    """A value that Python has no object for must not cost the file, or even its record."""
+    try:
+        return read(value, schema, reader_schema)
+    except (ValueError, ArithmeticError):
+        unit = _TIME_UNITS.get(schema["logicalType"].removeprefix("lenient-").removeprefix("local-"))
+        return Timestamp(number_micros(value, unit)) if unit else value
+
+
+# Under names of their own, so that other users of fastavro are left alone.
+LOGICAL_READERS.update(
+    {
+        name.replace("-", "-lenient-", 1): partial(_read_leniently, read)
+        for name, read in LOGICAL_READERS.items()
+    }
+)
+
+
+def _lenient(kind: dict[str, Any]) -> dict[str, Any]:
+    return kind | {"logicalType": f"lenient-{kind['logicalType']}"} if "logicalType" in kind else kind
+
+
+class _WithHead:
+    """The rest of a file, after another header."""
+
+    def __init__(self, head: bytes, raw: io.BufferedReader) -> None:
+        self._head, self._raw, self.tell = io.BytesIO(head), raw, raw.tell
+
+    def read(self, size: int) -> bytes:
+        return self._head.read(size) or self._raw.read(size)
 
 
 def read_avro(name: str, raw: io.BufferedReader, options: ReadOptions) -> Reader:
     if not raw.seekable():
         raise FileError(f"{name}: Avro must be a file, not a pipe")
     try:
-        if raw.peek(4)[:4] != b"Obj\x01":
+        if raw.read(4) != _MAGIC:
             raise ValueError("it does not start as Avro does; if it is compressed, unpack it first")
-        file = fastavro.block_reader(raw, return_record_name=True, return_record_name_override=True)
+        metadata: Any = fastavro.schemaless_reader(raw, _METADATA, None)
+        schema: Any = json.loads(metadata["avro.schema"])
+        # fastavro takes all metadata for text, so it is shown only what it needs.
+        needed = {
+            "avro.schema": json.dumps(json.loads(metadata["avro.schema"], object_hook=_lenient)).encode(),
+            "avro.codec": metadata.get("avro.codec", b"null"),
+        }
+        source: Any = _WithHead(_MAGIC + _encode(_METADATA, needed), raw)
+        file = fastavro.block_reader(source, return_record_name=True, return_record_name_override=True)
     except MemoryError:
         raise
     except Exception as error:  # fastavro has no error of its own for damage
         raise FileError(f"{name} is cut off, damaged or not Avro: {error}") from error
-    schema: Any = json.loads(file.metadata["avro.schema"])
     columns = tuple(each["name"] for each in schema.get("fields", ())) if isinstance(schema, dict) else ()
     for wanted in options.fields:
         if columns and wanted.partition(".")[0] not in columns:
             raise FileError(f"{name} has no field {brief(wanted)}; its fields are {show_names(columns)}")
     spelling = json.dumps(schema, sort_keys=True)
     marker = xxh3_128_digest(spelling.encode())  # not random, so that a resumed run writes the same bytes
-    metadata = {key: value.encode() for key, value in file.metadata.items()} | {"avro.codec": b"null"}
-    head = b"Obj\x01" + _encode({"type": "map", "values": "bytes"}, metadata) + marker
+    head = _MAGIC + _encode(_METADATA, metadata | {"avro.codec": b"null"}) + marker
     shape = f"Avro with the schema {spelling}"
     layout = _AvroLayout(".avro", shape, head, columns=columns, marker=marker, schema=file.writer_schema)
     return Reader(layout, _blocks(name, raw, file))

@@ -65,11 +65,12 @@ def read_table(text: Text, options: ReadOptions) -> Reader:
         columns=(*names, *added),
         titles=(*cells, *(title for title, _ in added.values())) if options.header else (),
         delimiter=delimiter,
+        quote=header.dialect["quotechar"],
         from_folders=tuple(value for _, value in added.values()),
     )
     titled = any(line.strip(b' \t\r\n"' + delimiter.encode()) for line in lines[:start])
     note = f"{text.name}: the header is on line {start + 1}, and the lines above it were left out"
-    blocks = _Rows(header, options).blocks(lines[end:], stretches)
+    blocks = _Rows(text.name, header, options).blocks(lines[end:], stretches)
     return Reader(layout, blocks, [note] if titled else [])
 
 
@@ -81,12 +82,14 @@ def _run_out() -> str:
 class _Rows:
     """Groups lines into records. A bad record is its first line alone, so a stray quote costs one line."""
 
-    def __init__(self, header: CsvHeader, options: ReadOptions) -> None:
-        self._header = header
+    def __init__(self, name: str, header: CsvHeader, options: ReadOptions) -> None:
+        self._name, self._header, self._options = name, header, options
         self._width = len(header.names)
         self._titles = header.row.cells if options.header else None
-        named = max((header.names.index(field) + 1 for field in options.fields), default=0)
-        self._fewest = max(named, self._width // 2 + 1)
+        self._named = [header.names.index(field) for field in options.fields] or [0]
+        self._fewest = max(max(self._named), self._width // 2) + 1
+        self._may_lack_quotes = header.dialect["delimiter"] == "\t" and options.quotes is None
+        self._hint = "; if a quote is only a character, give --no-quotes" * self._may_lack_quotes
         self._line = header.row.end + 1
 
     def blocks(self, first: list[bytes], stretches: Iterator[bytes]) -> Iterator[Block]:
@@ -137,6 +140,8 @@ class _Rows:
             plain_row = cells and end == at + 1 and len(cells) == self._width and cells != self._titles
             if not plain_row or type(lines[at]) is Overlong:
                 cells = None if cells is None else self._fit(cells, lines[at:end])
+            if cells is not None and end > at + 1 and self._are_rows(texts[at:end], self._line + at):
+                cells = None
             if cells is None:
                 cells, end, reader = self._salvage(texts[at], lines[at]), at + 1, None
             if type(cells) is not list or not is_blank(cells):
@@ -149,14 +154,28 @@ class _Rows:
         """Some writers add empty cells at the end of a row, and some leave them out. A cut-off row is bad."""
         if Overlong in map(type, lines) or sum(map(len, lines)) > MAX_RECORD_BYTES or cells == self._titles:
             return None
-        tabs = {line.count(b"\t") + 1 for line in lines} if self._header.dialect["delimiter"] == "\t" else ()
-        if len(lines) > 1 and tabs == {self._width}:
-            return None  # whole rows between two stray quotes, as TSV is often written without quoting
         if len(cells) >= self._width:
             return cells[: self._width] if is_blank(cells[self._width :]) else None
         if is_blank(cells) or (len(cells) >= self._fewest and lines[-1].endswith((b"\n", b"\r"))):
             return cells + [""] * (self._width - len(cells))
         return None
+
+    def _are_rows(self, texts: list[str], line: int) -> bool:
+        """TSV is often written without quoting, and two stray quotes then enclose whole rows."""
+        if not self._may_lack_quotes:
+            return False
+        rows = [text.split("\t") for text in texts]
+        if self._options.splits_doubts:
+            return all(len(row) == self._width for row in rows)
+        # The lines of a stack trace have tabs too, but start with them.
+        filled = (row for row in rows if not is_blank(row))
+        whole = [len(row) == self._width and not is_blank([row[at] for at in self._named]) for row in filled]
+        if len(rows[0]) == self._width and 2 * sum(whole[1:]) > len(whole[1:]):
+            raise FileError(
+                f"{self._name}: lines {line} to {line + len(rows) - 1} could be one row with a quoted cell,"
+                " or a row each. Give --no-quotes if a quote is only a character, or else --quotes"
+            )
+        return False
 
     def _salvage(self, text: str, line: bytes) -> Any:
         """Reads one line as a spreadsheet does, where text may follow a closing quote."""
@@ -167,10 +186,13 @@ class _Rows:
         except csv.Error as error:
             return unparseable(f"the row can't be read: {error}")
         if cells[-1].endswith("\n"):
-            return unparseable("the row opens a quote that is not closed where a row of this table could end")
+            return unparseable(
+                "the row opens a quote that is not closed where a row of this table could end" + self._hint
+            )
         if cells == self._titles:
             return unparseable("the row repeats the header")
         fitted = self._fit(cells, [line])
         return fitted or unparseable(
             f"the row has {len(cells)} cells, and the table has {self._width} columns"
+            + self._hint * ('"' in text)
         )

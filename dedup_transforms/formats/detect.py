@@ -27,16 +27,7 @@ _BY_EXTENSION: Final = {
 }
 _ARRAY_OF_RECORDS: Final = re.compile(rb'\s*\[\s*(\{\s*("|$)|\]\s*$|$)')
 _OBJECT: Final = re.compile(rb'\s*\{\s*("|\}|$)')
-_PRETTY_JSON: Final = re.compile(rb'\s*(\[\s*)?\{ *\r?\n\s*"')
 _BY_SIGNATURE: Final = {b"PAR1\x15": "parquet", b"Obj\x01": "avro"}
-# Text may start with the letters of a signature, as ORCID does, so each takes in a byte that text lacks.
-_UNREAD: Final = {
-    rb"PK(\x03\x04|\x05\x06|\x07\x08)": "a zip archive or a workbook: unpack it, or save the sheet as CSV",
-    rb"(?s)ORC.{0,16}[\x00-\x08]": "an ORC file: convert it to Parquet",
-    rb"(?s)ARROW1\0|FEA1.{0,16}\0|\xff{4}...\0": "an Arrow file: convert it to Parquet",
-    rb"SQLite format 3\0": "a SQLite database: export the table as CSV",
-    rb"Obj\x01": "Avro, which can't be read as text: unpack it, or drop --pattern and --records",
-}
 
 
 def open_reader(name: str, raw: io.BufferedReader, options: ReadOptions, chunk_bytes: int) -> Reader:
@@ -55,8 +46,6 @@ def _choose_reader(name: str, raw: io.BufferedReader, options: ReadOptions, chun
     signed = next((kind for magic, kind in _BY_SIGNATURE.items() if start.startswith(magic)), None)
     implied = "json" if options.records else "log" if options.pattern else None
     chosen = options.format or implied or signed or _BY_EXTENSION.get(extension)
-    if not options.format and chosen != "avro":
-        _refuse_binary(name, start)
     if chosen == "parquet":
         from dedup_transforms.formats.parquet import read_parquet  # Arrow is slow to import
 
@@ -65,9 +54,7 @@ def _choose_reader(name: str, raw: io.BufferedReader, options: ReadOptions, chun
         from dedup_transforms.formats.avro import read_avro
 
         return read_avro(name, raw, options)
-    text = Text(name, raw, options.encoding, chunk_bytes)
-    if not options.format:
-        _refuse_binary(name, text.start)
+    text = Text(name, raw, options.encoding, chunk_bytes, has_format=bool(options.format))
     if chosen is None and not text.start.strip() and extension != ".json":
         return Reader(None, iter(()))
     if chosen == "jsonl" and not options.format and _ARRAY_OF_RECORDS.match(text.start):
@@ -78,25 +65,19 @@ def _choose_reader(name: str, raw: io.BufferedReader, options: ReadOptions, chun
             f"{name} is JSON that spans lines, and neither an array of records nor a record a line:"
             " give --format json, or --records FIELD if the records are in an array inside it"
         )
-    if (options.delimiter or not options.header) and _TEXT_READERS[chosen] is not read_table:
-        raise FileError(f"--delimiter and --no-header are for tables, and {name} is read as {chosen}")
-    reader = _TEXT_READERS[chosen](text, options)
-    if chosen == "log" and not options.format and _PRETTY_JSON.match(text.start):
-        note = f"{name} starts as JSON that spans lines, and was read a line at a time: see --format json"
-        return reader._replace(notes=[note])
-    return reader
+    if _has_table_flags(options) and _TEXT_READERS[chosen] is not read_table:
+        raise FileError(f"--delimiter, --no-header and --no-quotes are for tables, and {name} is {chosen}")
+    return _TEXT_READERS[chosen](text, options)
 
 
-def _refuse_binary(name: str, start: bytes) -> None:
-    for signature, what in _UNREAD.items():
-        if re.match(signature, start):
-            raise FileError(f"{name} is {what}")
+def _has_table_flags(options: ReadOptions) -> bool:
+    return bool(options.delimiter) or not options.header or options.quotes is not None
 
 
 def _guess(start: bytes, extension: str, options: ReadOptions) -> str:
     if extension == ".json":
         return "json" if start.lstrip()[:1] in (b"[", b"") else "jsonl"
-    if options.delimiter or not options.header:
+    if _has_table_flags(options):
         return "csv"
     needs_fields = set(options.fields) - {WHOLE_LINE}
     if extension == ".log" and not needs_fields:

@@ -84,6 +84,8 @@ def find_grid(data: bytes, header: CsvHeader, titles: Sequence[str] | None) -> G
     marks: _Places = np.flatnonzero(codes == ord(delimiter))
     escapes = marks[:0]
     if b'"' in data:
+        if not header.dialect["quotechar"]:
+            return None
         quotes = np.flatnonzero(codes == _QUOTE)
         if not _enclose_cells(quotes, lines, ord(delimiter)):
             return None

@@ -45,7 +45,8 @@ def is_blank(cells: Sequence[str]) -> bool:
 
 def find_header(name: str, lines: Sequence[str], options: ReadOptions) -> CsvHeader | None:
     """None if the lines are all blank."""
-    tables = {mark: list(_rows(lines, mark)) for mark in options.delimiter or _DELIMITERS}
+    quote = None if options.quotes is False else '"'
+    tables = {mark: list(_rows(lines, mark, quote)) for mark in options.delimiter or _DELIMITERS}
     delimiter = options.delimiter or _choose_delimiter(name, tables, options.header)
     if not tables[delimiter]:
         return None
@@ -66,7 +67,8 @@ def find_header(name: str, lines: Sequence[str], options: ReadOptions) -> CsvHea
             found, key=lambda pair: (pair[0].start, pair[1] != delimiter), default=(row, delimiter)
         )
     padded = options.header and len(row.cells) > 1 and all(cell[:1] == " " for cell in row.cells[1:] if cell)
-    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded and any(row.cells[1:])}
+    padded = padded and any(row.cells[1:])
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded, "quotechar": quote}
     if options.header:
         row = row._replace(cells=next(csv.reader(lines[row.start :], **dialect)))
         return CsvHeader(row, dialect, _name_columns(name, row.cells, options.fields))
@@ -99,13 +101,13 @@ def _refuse_records_above(name: str, header: CsvRow, rows: Sequence[CsvRow]) -> 
         )
 
 
-def _rows(lines: Sequence[str], delimiter: str) -> Iterator[CsvRow]:
+def _rows(lines: Sequence[str], delimiter: str, quote: str | None) -> Iterator[CsvRow]:
     """The first rows that are not blank, less the quotes that a space before them would leave in a cell."""
-    reader = csv.reader(lines, delimiter=delimiter)
+    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote)
     start = 0
     try:
         for cells in islice(reader, SEARCHED_LINES):
-            cells = [cell.replace('"', "") if cell.startswith(" ") else cell for cell in cells]
+            cells = [cell.replace('"', "") if quote and cell.startswith(" ") else cell for cell in cells]
             if not is_blank(cells):
                 yield CsvRow(start, reader.line_num, cells)
             start = reader.line_num

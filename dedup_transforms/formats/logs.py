@@ -15,9 +15,11 @@ from dedup_transforms.formats.blocks import (
     unparseable,
 )
 from dedup_transforms.formats.errors import FileError
+from dedup_transforms.formats.lines import Lines
 from dedup_transforms.formats.streams import Text
 
 WHOLE_LINE: Final = "line"
+_PRETTY_JSON: Final = re.compile(rb'\{ *\r?\n[ \t]*"[^"\n]*" *:')
 
 
 class _Line(str):
@@ -33,8 +35,21 @@ def read_log(text: Text, options: ReadOptions) -> Reader:
                 f" give a --pattern with the group (?P<{name}>...), or another --format"
             )
     parse = partial(_parse_line, pattern, options.ignore) if options.pattern or options.fields else line_text
-    blocks = line_blocks(text, lambda raws: Fields(list(map(parse, raws))))
-    return Reader(Layout(".log", "a plain log"), blocks)
+
+    def refuse_pretty_json(data: bytes) -> None:
+        """Its lines repeat from one record to the next, and would be dropped from all but the first."""
+        if not options.format and not options.pattern and _PRETTY_JSON.search(data):
+            raise FileError(
+                f"{text.name} holds JSON that spans lines, which would be cut up: give --format json if it"
+                " is all JSON, or --format log to judge each line by itself"
+            )
+
+    def parse_block(raws: list[bytes] | Lines) -> Fields:
+        refuse_pretty_json(raws.data if isinstance(raws, Lines) else b"".join(raws))
+        return Fields(list(map(parse, raws)))
+
+    refuse_pretty_json(text.start)
+    return Reader(Layout(".log", "a plain log"), line_blocks(text, parse_block))
 
 
 def _parse_line(pattern: re.Pattern[str], ignore: tuple[str, ...], raw: bytes) -> Any:

@@ -11,6 +11,7 @@ from typing import IO, Any, ClassVar, Final
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
@@ -37,7 +38,10 @@ from dedup_transforms.formats.header import show_names
 
 _ROW_GROUP_BYTES: Final = 16 << 20
 _MOST_BATCH_ROWS: Final = 16_384
+_WORST_BATCH_CHUNKS: Final = 16
 _LARGE_CHUNK_BYTES: Final = 256 << 10  # with many inputs they are smaller, and get no thread each
+
+_open_file = partial(pq.ParquetFile, buffer_size=64 << 10, pre_buffer=False, page_checksum_verification=True)
 
 
 def read_parquet(name: str, raw: io.BufferedReader, options: ReadOptions, chunk_bytes: int) -> Reader:
@@ -46,7 +50,7 @@ def read_parquet(name: str, raw: io.BufferedReader, options: ReadOptions, chunk_
     if name.lower().endswith(COMPRESSED) and raw.peek(4)[:4] != b"PAR1":
         raise FileError(f"{name}: Parquet keeps its index at the end, so it must be unpacked first")
     try:
-        file = _open(name, raw, chunk_bytes)
+        file = _open(name, raw)
     except (pa.ArrowException, OSError) as error:
         raise FileError(f"{name} is cut off, damaged or not Parquet: {error}") from error
     schema = file.schema_arrow
@@ -59,17 +63,16 @@ def read_parquet(name: str, raw: io.BufferedReader, options: ReadOptions, chunk_
                 f"{name} has no column {brief(field)}; its columns are {show_names(schema.names)}"
             )
     layout = _ParquetLayout(".parquet", "Parquet", columns=tuple(schema.names), schema=schema)
-    return Reader(layout, _blocks(name, file, chunk_bytes, folders))
+    return Reader(layout, _blocks(name, _batches(raw, file, chunk_bytes), folders))
 
 
-def _open(name: str, raw: io.BufferedReader, chunk_bytes: int) -> Any:
+def _open(name: str, raw: io.BufferedReader) -> Any:
     """Spark's and Hive's 96-bit times fit no Arrow type: nanoseconds wrap round outside 1677 to 2262."""
-    open_in = partial(pq.ParquetFile, raw, buffer_size=chunk_bytes, pre_buffer=False)
-    fine = open_in()
+    fine = _open_file(raw)
     wide = [column.path for column in fine.schema if column.physical_type == "INT96"]
     if not wide:
         return fine
-    coarse = open_in(coerce_int96_timestamp_unit="us")
+    coarse = _open_file(raw, coerce_int96_timestamp_unit="us")
     has_nanos = is_far = False
     for group in range(fine.num_row_groups):
         nanos, micros = (file.read_row_group(group, wide, use_threads=False) for file in (fine, coarse))
@@ -86,18 +89,55 @@ def _open(name: str, raw: io.BufferedReader, chunk_bytes: int) -> Any:
     return fine if has_nanos else coarse
 
 
-def _blocks(name: str, file: Any, chunk_bytes: int, folders: Folders) -> Iterator[Block]:
-    stored = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
-    rows = min(1 + 4 * chunk_bytes * file.metadata.num_rows // max(stored, 1), _MOST_BATCH_ROWS)
-    first = 1
+def _batches(raw: io.BufferedReader, file: Any, chunk_bytes: int) -> Iterator[Any]:
     # Arrow can't read a nested dictionary in a batch that spans row groups.
     batches: Iterator[Any] = (
         batch
         for group in range(file.num_row_groups)
-        for batch in file.iter_batches(rows, row_groups=[group], use_threads=False)
+        for batch in file.iter_batches(
+            _batch_rows(raw, file, group, chunk_bytes), row_groups=[group], use_threads=False
+        )
     )
-    if chunk_bytes >= _LARGE_CHUNK_BYTES and file.metadata.num_rows > 2 * rows:
-        batches = read_ahead(batches)
+    is_long = chunk_bytes >= _LARGE_CHUNK_BYTES and file.metadata.num_rows > 2 * _MOST_BATCH_ROWS
+    return read_ahead(batches) if is_long else batches
+
+
+def _batch_rows(raw: io.BufferedReader, file: Any, at: int, chunk_bytes: int) -> int:
+    """Parquet stores a value that repeats only once, so a row group's size says little of its rows'."""
+    group, budget, decoded = file.metadata.row_group(at), _WORST_BATCH_CHUNKS * chunk_bytes, 1
+    rows = min(1 + 4 * chunk_bytes * group.num_rows // max(group.total_byte_size, 1), _MOST_BATCH_ROWS)
+    for place, leaf in enumerate(file.schema):
+        column, width = group.column(place), max(leaf.length, 8)
+        if leaf.physical_type == "BYTE_ARRAY":
+            width = column.total_uncompressed_size
+            if width * column.num_values > budget // group.num_columns:  # or it can't matter
+                width = _longest_repeated(raw, file, at, column, rows)
+        decoded += column.num_values * width
+    return int(min(rows, 1 + budget * group.num_rows // decoded))
+
+
+def _longest_repeated(raw: io.BufferedReader, file: Any, group: int, column: Any, rows: int) -> int:
+    """The longest value of a column's dictionary, or of its first values if each is stored as a change."""
+    paths, is_delta = [column.path_in_schema], "DELTA_BYTE_ARRAY" in column.encodings
+    if not is_delta and not any("DICTIONARY" in name for name in column.encodings):
+        return 0
+    probe = _open_file(raw, metadata=file.metadata, read_dictionary=None if is_delta else paths)
+    batches = probe.iter_batches(16 if is_delta else min(rows, 256), [group], paths, use_threads=False)
+    return next(filter(None, (max(map(_longest, batch.columns)) for batch in batches)), 0)
+
+
+def _longest(array: Any) -> int:
+    if isinstance(array, pa.DictionaryArray | pa.ExtensionArray):
+        return _longest(array.dictionary if pa.types.is_dictionary(array.type) else array.storage)
+    if array.type.num_fields:
+        return max(map(_longest, array.flatten() if pa.types.is_struct(array.type) else [array.values]))
+    if pa.types.is_decimal(array.type):
+        return int(array.type.byte_width)
+    return pc.max(pc.binary_length(array.cast(pa.large_binary()))).as_py() or 0
+
+
+def _blocks(name: str, batches: Iterator[Any], folders: Folders) -> Iterator[Block]:
+    first = 1
     try:
         for batch in batches:
             if folders:
@@ -108,6 +148,8 @@ def _blocks(name: str, file: Any, chunk_bytes: int, folders: Folders) -> Iterato
             lines = np.arange(first, first + len(batch))
             first += len(batch)
             yield Block(batch, lines, batch.nbytes, partial(_ParquetFields, batch))
+    except MemoryError:
+        raise
     except (pa.ArrowException, OSError) as error:
         raise FileError(f"{name} is damaged after row {first - 1}: {error}") from error
 

@@ -6,9 +6,10 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, Final
 
-from dedup_transforms.formats.archives import COMPRESSED, DAMAGE, unpacked
+from dedup_transforms.formats.archives import COMPRESSED, DAMAGE, refuse_binary, unpacked
 from dedup_transforms.formats.errors import FileError
 
 STDIN: Final = "-"
@@ -82,9 +83,12 @@ def stop_standard_input() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
 
 
+@cache
 def file_systems() -> Any:
     from apache_beam.io.filesystems import FileSystems
+    from apache_beam.options.pipeline_options import PipelineOptions
 
+    FileSystems.set_options(PipelineOptions([]))  # S3's can't do without, and then goes by AWS's variables
     return FileSystems
 
 
@@ -94,8 +98,10 @@ class Text:
     Bytes that the encoding doesn't cover are carried along, so that they can be written back.
     """
 
-    def __init__(self, name: str, raw: io.BufferedReader, encoding: str, chunk_bytes: int) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, raw: io.BufferedReader, encoding: str, chunk_bytes: int, has_format: bool = False
+    ) -> None:
+        self.name, self._has_format = name, has_format
         self._chunks = self._read(raw, encoding, chunk_bytes)
         self.start = b""
         """The first chunks: enough of them to hold something other than white space."""
@@ -107,8 +113,6 @@ class Text:
         self.start = self.start.removeprefix(codecs.BOM_UTF8)
         if self.start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise FileError(f"{name} is not UTF-8 text: give its encoding, such as --encoding utf-16")
-        if self.start.startswith(b"PAR1\x15"):
-            raise FileError(f"{name} holds Parquet, which can't be read as text: unpack it, or drop --format")
 
     def __iter__(self) -> Iterator[bytes]:
         yield self.start
@@ -146,6 +150,7 @@ class Text:
         decoder = None if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)("surrogateescape")
         try:
             stream = unpacked(self.name, raw)
+            refuse_binary(self.name, stream, self._has_format or encoding.startswith(("utf-16", "utf-32")))
             read = stream.read1 if self.name == STDIN else stream.read
             while chunk := read(chunk_bytes):
                 yield decoder.decode(chunk).encode(errors="surrogateescape") if decoder else chunk

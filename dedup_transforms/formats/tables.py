@@ -11,6 +11,7 @@ from typing import Any
 from dedup_transforms.core.errors import brief
 from dedup_transforms.core.records.fields import MISSING, Field
 from dedup_transforms.formats.blocks import Block, Fields, Layout, text_block
+from dedup_transforms.formats.errors import FileError
 
 
 class Cells(Fields):
@@ -31,6 +32,7 @@ class TableLayout(Layout):
     titles: tuple[str, ...] = ()
     """The columns as the header spells them, or none with --no-header."""
     delimiter: str = ","
+    quote: str | None = '"'
     from_folders: tuple[str, ...] = ()
     """The values of an input's last columns, which are not in the file."""
 
@@ -77,7 +79,11 @@ class TableLayout(Layout):
     def _spell(self, rows: Sequence[Sequence[str]]) -> list[bytes]:
         ending = "\r\n" if self.head.endswith(b"\r\n") else "\n"
         text = io.StringIO()
-        writer = csv.writer(text, delimiter=self.delimiter)  # its own ending makes it quote either character
-        lengths = [writer.writerow(row) for row in rows]
+        # Its own ending makes it quote either character.
+        writer = csv.writer(text, delimiter=self.delimiter, quotechar=self.quote)
+        try:
+            lengths = [writer.writerow(row) for row in rows]
+        except csv.Error as error:
+            raise FileError("a folder's name can't be written as a cell under --no-quotes") from error
         text.seek(0)
         return [(text.read(length)[:-2] + ending).encode(errors="surrogateescape") for length in lengths]

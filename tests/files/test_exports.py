@@ -1,66 +1,24 @@
-"""Files as other systems export them: Avro, folders, archives, JSON of any shape, and columns that change."""
+"""Files as other systems export them: folders, archives, JSON of any shape, and columns that change."""
 
 import bz2
 import gzip
-import io
 import json
 import lzma
 import os
-import sqlite3
 import subprocess
-from contextlib import closing
 from datetime import datetime
 from decimal import Decimal
-from pathlib import Path
 
-import fastavro
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import zstandard
-from pyarrow import feather, orc
 
+from dedup_transforms.formats.archives import zstd
 from tests.files.conftest import limited_command, timed, write
-
-FIELDS = [{"name": "id", "type": ["null", "string"]}, {"name": "n", "type": ["int", "long"]}]
-SCHEMA = {"type": "record", "name": "Payment", "doc": "one each", "fields": FIELDS}
 
 
 def unique_rows(result):
     return pq.read_table(result.folder / "unique.parquet").to_pylist()
-
-
-@pytest.mark.parametrize("codec", ["null", "deflate", "snappy"])
-@pytest.mark.parametrize("name", ["a.avro", "part-0"])
-def test_avro_is_written_back_with_its_schema(dedup, refusal, codec, name):
-    rows = [{"id": key, "n": 1} for key in ("p", "q", "p", None)]
-    with open(name, "wb") as file:
-        fastavro.writer(file, SCHEMA, rows, codec, sync_interval=6)
-    result = dedup(f"{name} --key id")
-    for output, expected in {"unique": rows[:2], "duplicates": rows[:1], "late": []}.items():
-        reader = fastavro.reader(io.BytesIO(result[f"{output}.avro"]))
-        assert (json.loads(reader.metadata["avro.schema"]), list(reader)) == (SCHEMA, expected)
-    assert json.loads(result.invalid[0]["raw"]) == rows[3]
-    assert dedup(f"{name} --content").counts == (3, 1, 0, 0)
-    assert "cut off" in refusal(write("b.avro", Path(name).read_bytes()[:-18]) + " --content")
-
-
-def test_binary_files_are_refused_by_signature(dedup, refusal):
-    table = pa.table({"id": [1, 1]})
-    orc.write_table(table, "a")
-    orc.write_table(table, "b", compression="zlib")
-    feather.write_feather(table, "c")
-    with pa.ipc.new_stream("d", table.schema) as stream:
-        stream.write_table(table)
-    with closing(sqlite3.connect("e")) as database:
-        database.execute("create table t (id)")
-    write("f.gz", gzip.compress(Path("e").read_bytes()))
-    for name, kind in zip(
-        [*"abcde", "f.gz"], ["ORC", "ORC", "Arrow", "Arrow", "SQLite", "SQLite"], strict=True
-    ):
-        assert kind in refusal(f"{name} --content")
-    assert dedup("e --content --format log").counts[0]
-    assert dedup(write("g", "ORCID,n\n1,2\n") + " --key ORCID").counts == (1, 0, 0, 0)
 
 
 def test_times_of_96_bits_come_out_as_they_went_in(dedup):
@@ -91,12 +49,11 @@ def test_a_folder_s_names_are_columns(dedup, refusal):
 def test_archives_are_read_whole_or_not_at_all(dedup, refusal):
     first, second = timed(("a", 1)) * 9000, timed(("b", 1))
     padded = lzma.compress(first) + bytes(8) + lzma.compress(second) + bytes(4)
-    long = zstandard.ZstdCompressor(compression_params=zstandard.ZstdCompressionParameters(window_log=30))
-    stream = long.compressobj()
+    stream = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 30})
     skipped = b"\x50\x2a\x4d\x18\x01\0\0\0x"
     for data in (padded, skipped + stream.compress(first + second) + stream.flush()):
         assert dedup(write("a", data) + " --key id").counts == (2, 8999, 0, 0)
-    for compress in (bz2.compress, lzma.compress, gzip.compress, zstandard.compress):
+    for compress in (bz2.compress, lzma.compress, gzip.compress, zstd.compress):
         assert "b is cut off, damaged" in refusal(
             write("b", compress(first) + b"?" + compress(second)[1:]) + " --key id"
         )
@@ -121,7 +78,6 @@ def test_json_of_any_shape(dedup, sizes, chunk_bytes, data, flags, lines):
 
 
 def test_json_that_is_misread_names_the_flag(dedup, refusal):
-    assert "--format json" in dedup(write("a.log", '{\n "k": 1\n}\n') + " --content").said
     assert "--format json" in refusal(write("a.json", '{"k":1}{"k":2}') + " --key k")
     assert "--records items" in refusal(write("b.json", '{"items":[{"k":1}]}') + " --key k")
     assert "no array 'item'" in refusal("b.json --key k --records item")
@@ -166,28 +122,6 @@ def test_more_files_than_may_be_open_are_merged():
         [*command, "*.jsonl", "--key", "id", "--time", "t", "--allowed-lateness", "0"],
     )
     assert printed == timed(*((number, number) for number in range(300)))
-
-
-def test_avro_that_ends_inside_a_block_s_count_is_cut_off(refusal):
-    with open("a.avro", "wb") as file:
-        fastavro.writer(file, SCHEMA, [{"id": "p", "n": 1}] * 200, sync_interval=500)
-    data = Path("a.avro").read_bytes()
-    last_block = data.rindex(data[-16:], 0, -16) + 16  # its count of 100 takes two bytes
-    assert "cut off" in refusal(write("b.avro", data[: last_block + 1]) + " --content")
-
-
-def test_the_records_of_an_avro_union_differ_by_name(dedup):
-    kinds = [{"type": "record", "name": name, "fields": FIELDS} for name in ("Paid", "Refunded")]
-    more = {"type": "array", "items": ["null", "Paid", "Refunded"]}
-    fields = [{"name": "event", "type": kinds}, {"name": "more", "type": more}]
-    paid, refunded = ((name, {"id": "p", "n": 1}) for name in ("Paid", "Refunded"))
-    pairs = [(paid, paid), (refunded, paid), (paid, refunded), (paid, paid)]
-    with open("a.avro", "wb") as file:
-        rows = [{"event": event, "more": [other]} for event, other in pairs]
-        fastavro.writer(file, {"type": "record", "name": "Envelope", "fields": fields}, rows)
-    assert dedup("a.avro --content").counts == (3, 1, 0, 0)
-    for words in ("--key event.id", "--key-expr 'more[0].id'"):
-        assert dedup(f"a.avro {words}").counts == (1, 3, 0, 0)
 
 
 @pytest.mark.parametrize("wrap", [lambda value: value, lambda value: [{"net": value}]])

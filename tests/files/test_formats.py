@@ -377,13 +377,6 @@ def test_an_ambiguous_separator_or_header_is_never_guessed(dedup, refusal):
         assert "the header could be line" in refusal(write("a.csv", table) + " --content")
 
 
-def test_stray_quotes_in_a_tsv_swallow_no_rows(dedup):
-    result = dedup(
-        write("a.tsv", 'id\tt\n1\t"hello\n2\tx\n3\tsize 5"\n2\tx\n4\t"two\nlines"\n') + " --key id"
-    )
-    assert (result.counts, result["duplicates.tsv"]) == ((3, 1, 0, 1), b"id\tt\n2\tx\n")
-
-
 def test_files_of_another_kind_are_named(dedup, refusal):
     assert "--records FIELD" in refusal(write("a.json", '{\n "data": [\n  {"id": 1}\n ]\n}\n') + " --key id")
     assert "holds Parquet" in refusal(write("a.gz", gzip.compress(b"PAR1\x15\x04")) + " --content")

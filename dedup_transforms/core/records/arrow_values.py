@@ -1,11 +1,14 @@
 """Arrow's values as Python's, with nothing rounded and with no help from pandas."""
 
+from contextlib import suppress
 from datetime import datetime, time, timedelta
 from typing import Any, Final
 
 import pyarrow as pa
 
+from dedup_transforms.core.micros import number_micros
 from dedup_transforms.core.records.arrow_rows import holds
+from dedup_transforms.core.records.far_times import Timestamp
 
 UNCONVERTIBLE: Final = (pa.ArrowException, ValueError, OverflowError, KeyError)
 
@@ -27,7 +30,7 @@ class _FineTimedelta(timedelta):
 
 
 def python_values(array: pa.Array) -> list[Any]:
-    """A cell that Python can't hold, such as a year past 9999, is given as its error."""
+    """A cell that Python can't hold, such as text that is not UTF-8, is given as its error."""
     try:
         return _convert(array)
     except UNCONVERTIBLE as error:
@@ -44,9 +47,12 @@ def _is_beyond_arrow(kind: pa.DataType) -> bool:
 def _convert(array: pa.Array) -> list[Any]:
     kind = array.type
     if not holds(kind, _is_beyond_arrow):
-        return list(array.to_pylist(**_MAPS_AS_DICTS))
+        with suppress(OverflowError):
+            return list(array.to_pylist(**_MAPS_AS_DICTS))
     if not pa.types.is_temporal(kind):
         return [_convert_nested(scalar) for scalar in array]
+    if not _is_beyond_arrow(kind):
+        return list(map(_convert_time, array))
     if pa.types.is_timestamp(kind):
         coarse_kind = pa.timestamp("us", kind.tz)
     else:
@@ -54,6 +60,16 @@ def _convert(array: pa.Array) -> list[Any]:
     exact = array.cast(pa.int64()).to_pylist()
     coarse = pa.array([nanos and nanos // 1000 for nanos in exact], coarse_kind).to_pylist()
     return [_refined(c, n % 1000) if n and n % 1000 else c for c, n in zip(coarse, exact, strict=True)]
+
+
+def _convert_time(scalar: pa.Scalar) -> Any:
+    try:
+        return scalar.as_py()
+    except OverflowError:
+        if pa.types.is_duration(scalar.type):
+            raise
+        unit = "days" if pa.types.is_date32(scalar.type) else getattr(scalar.type, "unit", "ms")
+        return Timestamp(number_micros(scalar.value, unit))
 
 
 def _convert_nested(scalar: pa.Scalar) -> Any:
@@ -68,9 +84,11 @@ def _convert_nested(scalar: pa.Scalar) -> Any:
         return dict(zip(names, values, strict=True))
     if isinstance(scalar, pa.ListScalar):
         return _convert(scalar.values)
-    if pa.types.is_temporal(scalar.type) or not holds(scalar.type, _is_beyond_arrow):
+    if pa.types.is_temporal(scalar.type):
         return _convert(pa.repeat(scalar, 1))[0]
-    return _convert_nested(scalar.value)  # a dictionary, a union or an extension
+    if holds(scalar.type, lambda kind: pa.types.is_temporal(kind) or _is_beyond_arrow(kind)):
+        return _convert_nested(scalar.value)  # a dictionary, a union or an extension
+    return scalar.as_py(**_MAPS_AS_DICTS)
 
 
 def _refined(value: datetime | time | timedelta, nanos: int) -> Any:
