@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from typing import Final, NamedTuple, NoReturn
 from urllib.parse import unquote
 
@@ -86,4 +87,6 @@ def _match_remote(pattern: str) -> list[str]:
     try:
         return [match.path for match in file_systems().match([pattern])[0].metadata_list]
     except (ValueError, OSError) as error:
+        if pattern.startswith("s3://") and not find_spec("boto3"):
+            raise FileError(f"{pattern} needs S3's client: pip install 'dedup-transforms[s3]'") from error
         raise FileError(f"{pattern} can't be reached: {error}") from error
