@@ -12,14 +12,15 @@ from apache_beam.metrics import Metrics, MetricsFilter
 
 from benchmarks.measure import compare, timed
 from dedup_transforms import DeduplicateBatches, DeduplicateEvents
-from dedup_transforms.core.rules.ledger import Ledger, make_rows
+from dedup_transforms.core.rules.first import FirstLedger
+from dedup_transforms.core.rules.ledger import make_rows
 from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, Rules
 from dedup_transforms.testing import run_stream, watermark
 
 PACK = 4_096
 
 
-def fill(ledger: Ledger, held: int, start: int, stop: int) -> None:
+def fill(ledger: FirstLedger, held: int, start: int, stop: int) -> None:
     """One new key a microsecond, a tenth of them sent twice, with a lateness that keeps `held` of them."""
     rng = np.random.default_rng(start)
     for now in range(start, stop, PACK):
@@ -29,7 +30,7 @@ def fill(ledger: Ledger, held: int, start: int, stop: int) -> None:
 
 def ledger_rate(held: int) -> float:
     """One shard of the default number, over a whole turnover of its keys."""
-    ledger, share = Ledger(Rules()), held // DEFAULT_SHARDS
+    ledger, share = FirstLedger(Rules()), held // DEFAULT_SHARDS
     fill(ledger, share, 0, share)
     count = max(share, 1_000_000)
     return 1.1 * count / timed(lambda: fill(ledger, share, share, share + count))
@@ -38,7 +39,7 @@ def ledger_rate(held: int) -> float:
 def hot_key_rate(held: int) -> float:
     """One key that is emitted every 5 ms, as its marks fill the lateness and then turn over."""
     rules = Rules(held * 5_000, lifetime=5_000)
-    ledger, packs = Ledger(rules), np.arange(2 * held).reshape(-1, 1_000) * rules.span
+    ledger, packs = FirstLedger(rules), np.arange(2 * held).reshape(-1, 1_000) * rules.span
 
     def work() -> None:
         for times in packs:
@@ -50,7 +51,7 @@ def hot_key_rate(held: int) -> float:
 def bytes_per_key(held: int) -> tuple[float, float]:
     """What Python and NumPy hold between packs, at its lowest and highest over two turnovers."""
     tracemalloc.start()
-    ledger, sizes = Ledger(Rules()), []
+    ledger, sizes = FirstLedger(Rules()), []
     for now in range(0, 3 * held, PACK):
         fill(ledger, held, now, now + PACK)
         sizes += [tracemalloc.get_traced_memory()[0] / len(ledger)] * (now > held)

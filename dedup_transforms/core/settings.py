@@ -72,6 +72,7 @@ class Settings:
                 "$key_version must be text or a whole number, not $value", value=brief(key_version)
             )
         versions = None if order_by is None else VersionReader(order_by)
+        rules = replace(rules, keeps_latest=keeps_latest)
         return cls(keys, times, parse, rules, key_version, keeps_latest, versions)
 
     @property

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dedup_transforms.core.micros import NEVER
-from dedup_transforms.core.rules.ledger import Ledger, Verdicts, row_width
+from dedup_transforms.core.rules.first import FirstLedger
+from dedup_transforms.core.rules.ledger import Verdicts
 from dedup_transforms.core.rules.rules import Verdict
 from dedup_transforms.core.rules.table import TIME, Rows
 from dedup_transforms.files.explain import Original, Places
@@ -71,9 +72,8 @@ class Judge:
 class LedgerJudge(Judge):
     def __init__(self, job: Job, held: Held) -> None:
         super().__init__(job, held)
-        self._ledger = Ledger(job.rules, held.floor)
-        for part in held.marks.parts():
-            self._ledger.restore(np.frombuffer(part, "<i8").reshape(-1, row_width(job.rules)))
+        self._ledger = FirstLedger(job.rules)
+        self._ledger.apply(map(bytes, held.marks.parts()), held.floor)
         self._places = Places(job.rules, self._ledger.rows(), held.places) if job.explain else None
         self._originals = Originals(held.originals)
 
@@ -101,7 +101,7 @@ class LedgerJudge(Judge):
 
     def seed(self, pack: FilePack) -> None:
         self._ledger.evicted = 0
-        verdicts = self._ledger.seed(NEVER, pack.rows).verdicts
+        verdicts = self._ledger.judge(pack.rows, NEVER).verdicts
         if self._job.timing is not None:
             self._originals.add(pack.rows, verdicts, pack.times)
         self._trace(pack, pack.times != NEVER, verdicts)
@@ -123,7 +123,7 @@ class LedgerJudge(Judge):
     def held(self) -> Held:
         places = as_buffer(self._places.rows()) if self._places else b""
         ledger = self._ledger
-        marks = Section(8 * row_width(ledger.rules) * len(ledger), lambda: map(as_buffer, ledger.parts()))
+        marks = Section(ledger.most_encoded_bytes, ledger.parts)
         return Held(self._watermark, ledger.floor, marks, self._originals, places)
 
     def _decide(self, work: list[tuple[Rows, NDArray[np.int64]]]) -> list[Verdicts]:

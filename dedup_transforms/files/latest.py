@@ -4,7 +4,6 @@ import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
 from typing import Final
 
 import numpy as np
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from dedup_transforms.core.micros import NEVER
 from dedup_transforms.core.records.versions import encode_part
-from dedup_transforms.core.rules.latest import LatestLedger, make_entries
+from dedup_transforms.core.rules.latest import LatestLedger, decode_entries, encode_entries, make_entries
 from dedup_transforms.core.rules.ledger import Verdicts
 from dedup_transforms.core.rules.rules import LATE, SUPERSEDED, UNIQUE, Verdict
 from dedup_transforms.files.disk import writing
@@ -28,7 +27,8 @@ _SPARE_PLACES: Final = 1024
 class LatestJudge(Judge):
     def __init__(self, job: Job, held: Held) -> None:
         super().__init__(job, held)
-        self._ledger = LatestLedger.from_entries(job.rules, held.floor, chain.from_iterable(held.entries()))
+        self._ledger = LatestLedger(job.rules)
+        self._ledger.apply(map(encode_entries, held.entries()), held.floor)
         self._arrivals = held.arrivals
         self._emitted: dict[bytes, Original] = {}
         """With --explain, each key's last unique record of this run."""
@@ -63,7 +63,7 @@ class LatestJudge(Judge):
                 waiting.close()
 
     def seed(self, pack: FilePack) -> None:
-        verdicts = self._ledger.judge(pack.rows, pack.versions.tolist(), NEVER).verdicts
+        verdicts = self._ledger.judge(pack.rows, NEVER, pack.versions.tolist()).verdicts
         self._trace(pack, verdicts)
 
     def take_retry_delays(self) -> NDArray[np.int64]:
@@ -71,7 +71,10 @@ class LatestJudge(Judge):
 
     def held(self) -> Held:
         return Held(
-            self._watermark, self._ledger.floor, entries=self._ledger.entries, arrivals=self._arrivals
+            self._watermark,
+            self._ledger.floor,
+            entries=lambda: map(decode_entries, self._ledger.parts()),
+            arrivals=self._arrivals,
         )
 
     def _judge_pack(self, pack: FilePack) -> Outcome:
@@ -83,11 +86,11 @@ class LatestJudge(Judge):
             pack.versions[:] = np.fromiter(map(encode_part, range(first, self._arrivals + 1)), object)
         verdicts = np.full(len(valid), Verdict.INVALID, np.uint8)
         verdicts[valid] = self._ledger.judge(
-            pack.rows[valid], pack.versions[valid].tolist(), horizons[valid] if job.has_horizon else NEVER
+            pack.rows[valid], horizons[valid] if job.has_horizon else NEVER, pack.versions[valid].tolist()
         ).verdicts
         originals = self._trace(pack, verdicts)
         if len(self._emitted) > 2 * len(self) + _SPARE_PLACES:
-            held = (key for entries in self._ledger.entries() for key, *_ in entries)
+            held = (key for entries in map(decode_entries, self._ledger.parts()) for key, *_ in entries)
             self._emitted = {key: self._emitted[key] for key in held if key in self._emitted}
         return Outcome(pack, verdicts, watermarks, originals=() if job.picks_winners else originals)
 

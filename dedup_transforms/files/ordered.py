@@ -16,7 +16,8 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from numpy.typing import NDArray
 
 from dedup_transforms.beam.runtime.releases import runner_name
-from dedup_transforms.core.rules.ledger import Ledger, Verdicts, split_by_shard
+from dedup_transforms.core.rules.first import FirstLedger
+from dedup_transforms.core.rules.ledger import Verdicts, rows_to_bytes, split_by_shard
 from dedup_transforms.core.rules.rules import Rules
 from dedup_transforms.core.rules.table import Rows
 
@@ -24,13 +25,13 @@ _PACK_ROWS: Final = 32_768
 
 
 def judge_in_order(
-    ledger: Ledger,
+    ledger: FirstLedger,
     packs: Sequence[tuple[Rows, NDArray[np.int64]]],
     shards: int,
     runner: str,
     beam_args: Sequence[str],
     scratch: str,
-) -> tuple[Ledger, list[Verdicts]]:
+) -> tuple[FirstLedger, list[Verdicts]]:
     """Gives what `ledger.judge(rows, horizons)` would for each pack, by one pipeline, and the new ledger.
 
     The workers must be able to reach the folder `scratch`.
@@ -60,16 +61,22 @@ def judge_in_order(
                 verdicts[at], held[shard] = out["verdicts"], out["held"]
                 floor, evicted = max(floor, int(out["floor"])), evicted + int(out["evicted"])
 
-    after = Ledger(rules, floor, np.concatenate(list(held.values())))
+    after = _ledger(rules, floor, np.concatenate(list(held.values())))
     after.evicted = evicted
     after.forget(int(horizons[-1]))
     return after, np.split(verdicts, np.cumsum(sizes)[:-1])
 
 
+def _ledger(rules: Rules, floor: int, rows: Rows) -> FirstLedger:
+    ledger = FirstLedger(rules)
+    ledger.apply([rows_to_bytes(rows)], floor)
+    return ledger
+
+
 def _judge_shard(shard: int, folder: Path, rules: Rules, floor: int) -> None:
     """It keeps no state, so a runner may try it again."""
     with np.load(folder / f"in-{shard}.npz") as given:
-        ledger, rows, horizons = Ledger(rules, floor, given["held"]), given["rows"], given["horizons"]
+        ledger, rows, horizons = _ledger(rules, floor, given["held"]), given["rows"], given["horizons"]
     verdicts = [
         ledger.judge(rows[start : start + _PACK_ROWS], horizons[start : start + _PACK_ROWS]).verdicts
         for start in range(0, len(rows), _PACK_ROWS)

@@ -115,7 +115,12 @@ class Desk:
                         batch.note_held_times(positions, verdicts[positions], ticket.held_times)
             if parcel.serial and self._plan.target:
                 self._writer = self._writer or Writer(self._connect(), self._plan.target, self._plan.criteria)
-                self._writer.write(parcel.serial, batch, verdicts, slot.renewed_versions())
+                self._writer.write(
+                    parcel.serial,
+                    batch,
+                    verdicts,
+                    slot.renewed_versions() if self._plan.criteria.keeps_latest else [],
+                )
             del self._slots[parcel.sequence]
             self._done += 1
             self._held -= 1 + len(slot.tickets)

@@ -13,8 +13,9 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import FlinkRunnerOptions, PipelineOptions
 from apache_beam.typehints.row_type import RowTypeConstraint
 
+from dedup_transforms.beam.runtime.feed import FeedStep
 from dedup_transforms.beam.runtime.inputs import runs_on, runs_on_flink
-from dedup_transforms.beam.runtime.internals import is_read, pin_transform_id
+from dedup_transforms.beam.runtime.internals import is_read, pin_transform_id, transform_that_made
 from dedup_transforms.beam.runtime.matching import MATCH_ROW
 from dedup_transforms.beam.runtime.unpacking import Outputs
 from dedup_transforms.core.errors import SettingError, brief
@@ -51,11 +52,11 @@ class _FlinkOptions(PipelineOptions):
             parser.add_argument(f"--{name}")
 
 
-class _WiredStep(beam.ParDo):
-    def __init__(self, fn: WiredFn, label: str, wire: Callable[[], Wiring]) -> None:
-        super().__init__(fn)
+class _WiredStep(FeedStep):
+    def __init__(self, fn: WiredFn, label: str, feed: "Feed") -> None:
+        super().__init__(fn, feed)
         self.label = label
-        self._wire = wire
+        self._wire = feed._wire
 
     def to_runner_api_parameter(self, context: Any, **options: Any) -> Any:
         self.fn.wiring = self._wire()
@@ -77,7 +78,7 @@ class Feed:
 
     def read(self, begin: Any) -> beam.PCollection:
         beam.coders.registry.register_coder(KafkaRecord, beam.coders.RowCoder)
-        step = _WiredStep(ReadFn(), names.READ_BATCHES, self._wire).with_output_types(Any)
+        step = _WiredStep(ReadFn(), names.READ_BATCHES, self).with_output_types(Any)
         start = begin | names.START >> beam.Impulse()
         self._read = start | names.READ >> step.with_outputs(names.PACKS, names.PARCELS, main=names.RECORDS)
         for tag in (names.RECORDS, names.PACKS, names.PARCELS):
@@ -85,7 +86,6 @@ class Feed:
             self._read[tag].is_bounded = False
         records = self._read[names.RECORDS]
         pin_transform_id(records)
-        records.batch_feed = self
         if runs_on_flink(records):
             options = records.pipeline.options.view_as(_FlinkOptions)
             if _is_on(options.allow_non_restored_state):
@@ -96,9 +96,10 @@ class Feed:
                 options.operator_chaining = "false"
         return records
 
-    def can_deduplicate(self) -> bool:
+    def can_deduplicate(self, records: beam.PCollection) -> bool:
         """Once, and only on a runner that restores all steps together or not at all."""
-        records = self._read[names.RECORDS]
+        if records is not self._read[names.RECORDS]:
+            return False
         if runs_on(records, "FnApiRunner", "BundleBasedDirectRunner"):
             raise ValueError("this runner never hands on an endless read: use FlinkRunner or PrismRunner")
         if runs_on(records, "SwitchingDirectRunner"):
@@ -123,14 +124,14 @@ class Feed:
             _MESSAGE
         )
         messages = (self._read[names.PARCELS], judged) | names.GATHER_AT_DESK >> beam.Flatten()
-        step = _WiredStep(SettleFn(), names.SETTLE_BATCHES, self._wire).with_input_types(_MESSAGE)
+        step = _WiredStep(SettleFn(), names.SETTLE_BATCHES, self).with_input_types(_MESSAGE)
         tags = [verdict.output for verdict in criteria.verdicts] + ["matches"] * explains
         settled = messages | names.SETTLE >> step.with_output_types(Any).with_outputs(
             *tags, main=names.SETTLED
         )
         for tag in tags:
             output = self.outputs[tag] = settled[tag]
-            output.element_type, output.is_bounded, output.output_of_feed = KafkaRecord, False, self
+            output.element_type, output.is_bounded = KafkaRecord, False
         self.outputs["invalid"].element_type = RowTypeConstraint.from_fields(
             [("element", KafkaRecord), ("msg", str), ("stack", str), ("reason", str)]
         )
@@ -150,6 +151,9 @@ class Feed:
         self.topics[output] = topic
         check_topics(self.source.topics, self.topics)
 
+    def writes(self, output: beam.PCollection) -> bool:
+        return output.tag in self.topics
+
     def target(self) -> Target | None:
         if self.topics and "unique" not in self.topics:
             raise ValueError("the exactly-once writer keeps its state by the unique topic: write unique too")
@@ -168,7 +172,8 @@ class Feed:
 
 def feed_of(output: object) -> Feed | None:
     """The feed, if this is an output of the transform that it feeds."""
-    return getattr(output, "output_of_feed", None)
+    step = transform_that_made(output) if isinstance(output, beam.PCollection) else None
+    return step.feed if isinstance(step, _WiredStep) and output in step.feed.outputs.values() else None
 
 
 def _checkpoint_between_batches(options: Any) -> None:

@@ -11,10 +11,9 @@ import numpy as np
 
 from dedup_transforms.core.micros import NEVER, SECOND, show_time
 from dedup_transforms.core.records.columns import Reading
-from dedup_transforms.core.records.keys import CONTENT
-from dedup_transforms.core.records.placeholders import count_placeholders, placeholder_warning
-from dedup_transforms.core.rules.latest import Entry, LatestLedger, renewals
+from dedup_transforms.core.rules.latest import Entry, decode_entries
 from dedup_transforms.core.rules.ledger import Ledger, Verdicts
+from dedup_transforms.core.rules.ledgers import new_ledger
 from dedup_transforms.core.rules.rules import Verdict
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.batch import Batch
@@ -23,7 +22,7 @@ from dedup_transforms.kafka.progress import Serial
 from dedup_transforms.kafka.reader import Reader, Source
 from dedup_transforms.kafka.recovery import Recovery
 from dedup_transforms.kafka.writer import Target, Writer
-from dedup_transforms.log import LOGGER, warn, warn_of_invalid
+from dedup_transforms.log import LOGGER, warn_of_invalid
 
 _READ_SECONDS: Final = 0.1
 _REPORT_EVERY: Final = 10 * SECOND
@@ -54,14 +53,11 @@ class InlineJob:
         with ExitStack() as stack:
             recovery = Recovery(self._broker, self._target, self._criteria, held=None)
             writer = stack.enter_context(closing(recovery.writer))
-            ledger = (LatestLedger if self._criteria.keeps_latest else Ledger)(self._criteria.rules)
+            ledger = new_ledger(self._criteria.rules)
             for seeds in recovery.seeds():
                 if should_stop():
                     return
-                if isinstance(ledger, LatestLedger):
-                    ledger.seed(seeds.floor, seeds.rows, seeds.versions)
-                else:
-                    ledger.seed(seeds.floor, seeds.rows)
+                ledger.apply([ledger.encode(seeds.rows, seeds.versions)], seeds.floor)
             reader = Reader(self._broker, self._source, self._criteria, recovery.position, self._clock)
             stack.callback(reader.close)
             serial = recovery.open(uuid4().hex, reader.position())
@@ -76,7 +72,7 @@ class InlineJob:
     def _pump(
         self,
         reader: Reader,
-        ledger: Ledger | LatestLedger,
+        ledger: Ledger,
         writer: Writer,
         serial: Serial,
         pool: ThreadPoolExecutor,
@@ -90,9 +86,6 @@ class InlineJob:
                 batch, reading = found
                 verdicts = np.full(len(batch.records), Verdict.INVALID, np.uint8)
                 verdicts[reading.valid], renewed = self._judge(ledger, batch, reading, horizon)
-                if self._criteria.keys and self._criteria.keys.key is not CONTENT:
-                    for name, count in count_placeholders(reading.rows, verdicts[reading.valid]).items():
-                        warn(name, "%s", placeholder_warning(name, count))
                 ledger.forget(ledger.rules.horizon(reader.watermark))
                 writing.result()
                 writing = pool.submit(self._write, writer, serial := serial.next(), batch, verdicts, renewed)
@@ -105,16 +98,12 @@ class InlineJob:
         self._report(reader, ledger)
 
     def _judge(
-        self, ledger: Ledger | LatestLedger, batch: Batch, reading: Reading, horizon: int
+        self, ledger: Ledger, batch: Batch, reading: Reading, horizon: int
     ) -> tuple[Verdicts, list[Entry]]:
-        if isinstance(ledger, LatestLedger):
-            ranking = ledger.judge(reading.rows, reading.versions, horizon)
-            return ranking.verdicts, renewals(reading.rows, reading.versions, ranking)
-        held_times = np.zeros(len(reading.rows), np.int64) if self._explains else None
-        verdicts = ledger.judge(reading.rows, horizon, held_times).verdicts
+        verdicts, changes, held_times = ledger.judge(reading.rows, horizon, reading.versions, self._explains)
         if held_times is not None:
             batch.note_held_times(reading.valid, verdicts, held_times)
-        return verdicts, []
+        return verdicts, decode_entries(changes) if changes and ledger.rules.keeps_latest else []
 
     def _write(
         self, writer: Writer, serial: Serial, batch: Batch, verdicts: Verdicts, renewed: list[Entry]
@@ -127,7 +116,7 @@ class InlineJob:
         if self._source.group_id:
             self._broker.commit(self._source.group_id, batch.position.offsets())
 
-    def _report(self, reader: Reader, ledger: Ledger | LatestLedger) -> None:
+    def _report(self, reader: Reader, ledger: Ledger) -> None:
         counts = ", ".join(
             f"{self.counts[verdict.output]:,} {verdict.output}" for verdict in self._criteria.verdicts
         )

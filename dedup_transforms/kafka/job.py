@@ -194,8 +194,10 @@ class KafkaJob:
         With `exactly_once`, an output of the `DeduplicateEvents` or `KeepLatest` that `read` feeds is written
         exactly once. Anything else is written at least once.
         """
+        from dedup_transforms.kafka.feed import feed_of
+
         self._preflight.require([topic])
-        if self._exactly_once and (feed := getattr(records, "output_of_feed", None)):
+        if self._exactly_once and (feed := feed_of(records)):
             feed.seen_since = feed.criteria.read_seen_since(self._seen_since, wall_clock())
             feed.add_topic(records.tag, topic)
             if self._preflight.checked and "unique" in feed.topics:

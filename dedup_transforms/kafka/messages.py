@@ -12,7 +12,7 @@ from dedup_transforms.core.rules.ledger import rows_to_bytes
 from dedup_transforms.core.rules.rules import Rules
 from dedup_transforms.core.shard.bucket_gate import split_into_packs
 from dedup_transforms.core.shard.ladder import START_OF_TIME
-from dedup_transforms.core.shard.messages import RENEWALS, Explained, Judged, Pack, encode, pick
+from dedup_transforms.core.shard.messages import Judged, Pack, encode, pick
 from dedup_transforms.kafka.batch import Batch
 from dedup_transforms.kafka.progress import Serial
 from dedup_transforms.kafka.recovery import Seeds
@@ -53,13 +53,12 @@ decode_desk_message: Final = msgspec.msgpack.Decoder(Parcel | Ticket | Stub).dec
 _decode_ticket: Final = msgspec.msgpack.Decoder(Ticket).decode
 
 
-def to_desk(judged: Judged | Explained) -> tuple[int, bytes]:
-    verdicts, items, *explained = judged
-    tickets = [_decode_ticket(ticket) for ticket, _, kind in items if kind != RENEWALS]
-    renewals = items[-1][0] if items[-1][2] == RENEWALS else b""
+def to_desk(judged: Judged) -> tuple[int, bytes]:
+    verdicts, items, held_times, changes = judged
+    tickets = [_decode_ticket(ticket) for ticket, _, _ in items]
     positions = b"".join(ticket.positions for ticket in tickets)
     return 0, encode(
-        Ticket(tickets[0].session, tickets[0].sequence, positions, verdicts, renewals, *explained)
+        Ticket(tickets[0].session, tickets[0].sequence, positions, verdicts, changes, held_times or [])
     )
 
 
@@ -83,7 +82,7 @@ class Shards:
             rows, versions = rows_to_bytes(seeds.rows[chosen]), pick(seeds.versions, chosen)
             yield shard, encode(Pack(rows, keys=keys, seed_floor=seeds.floor, versions=versions))
 
-    def judge(self, parcel: Parcel, reading: Reading) -> Iterator[tuple[int, bytes]]:
+    def judge(self, parcel: Parcel, reading: Reading, before: int) -> Iterator[tuple[int, bytes]]:
         watermark = max(parcel.batch.position.watermark, START_OF_TIME)  # where a new shard will look first
         for shard, chosen in split_into_packs(reading.rows, self.count, self.rules):
             positions = reading.valid[chosen].astype(np.int32)
@@ -93,4 +92,7 @@ class Shards:
             keys = [reading.keys[at] for at in chosen.tolist()] if self.need_keys else []
             items = [(ticket, watermark, b"") for ticket in tickets]
             rows = rows_to_bytes(reading.rows.take(chosen, axis=0))
-            yield shard, encode(Pack(rows, items, keys, versions=pick(reading.versions, chosen)))
+            yield (
+                shard,
+                encode(Pack(rows, items, keys, versions=pick(reading.versions, chosen), watermark=before)),
+            )

@@ -115,6 +115,7 @@ class Session:
                 yield from self._replay(recovery)
         with closing(reader):
             while True:
+                before = reader.watermark
                 found = reader.read(_READ_SECONDS)
                 serial = serial.next() if serial and found else serial
                 self._move(serial=serial, position=reader.position())
@@ -122,7 +123,9 @@ class Session:
                     yield Step([])
                     continue
                 parcel = self._parcel(found[0], serial=serial)
-                yield Step(list(plan.shards.judge(parcel, found[1])) if plan.shards.count else [], parcel)
+                yield Step(
+                    list(plan.shards.judge(parcel, found[1], before)) if plan.shards.count else [], parcel
+                )
 
     def _replay(self, recovery: Recovery) -> Iterator[Step]:
         """Further steps are only as far as the checkpoint, and the output topics may be ahead of it."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Final
+from typing import Any, Final
 
 import msgspec
 import numpy as np
@@ -60,9 +60,9 @@ class _Copy:
 class TextHolder(Holder):
     """Its second output has, for a pack, each duplicate's item with its match's label and distance."""
 
-    label: ClassVar[str] = names.JUDGE_TEXTS
     rules: Rules
     threshold: int
+    label: str = names.JUDGE_TEXTS
 
     def judge(self, turn: Turn, pack: Pack) -> None:
         times = rows_from_bytes(pack.rows, self.rules)[:, TIME]

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.utils.timestamp import Timestamp
+from dedup_transforms.core.shard.latest import LatestHolder
 
 from dedup_transforms.beam.runtime.bucket_fn import PAGES, BucketFn
 from dedup_transforms.beam.runtime.cache import _cache_of
@@ -20,7 +21,6 @@ from dedup_transforms.core.shard.bucket_gate import BucketGate, split_into_packs
 from dedup_transforms.core.shard.cell import CellKeeper
 from dedup_transforms.core.shard.gate import Gate
 from dedup_transforms.core.shard.holders import LedgerHolder
-from dedup_transforms.core.shard.latest import LatestHolder
 from dedup_transforms.core.shard.machine import ShardMachine
 from dedup_transforms.core.shard.messages import Pack, encode
 from dedup_transforms.core.shard.names import SPARE_BAGS

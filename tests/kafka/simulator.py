@@ -4,10 +4,11 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
+from dedup_transforms.core.shard.latest import LatestHolder
+
 from dedup_transforms.core.micros import SECOND
 from dedup_transforms.core.rules.rules import Verdict
 from dedup_transforms.core.shard.ladder import Ladder
-from dedup_transforms.core.shard.latest import LatestHolder
 from dedup_transforms.kafka.batch import Columns, Fetch, Run
 from dedup_transforms.kafka.broker import FENCED_MESSAGE, Topic
 from dedup_transforms.kafka.desk import Desk, DeskState

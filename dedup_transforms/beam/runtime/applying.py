@@ -28,8 +28,8 @@ def apply(wanted: Iterable[effects.Effect], states: Mapping[str, Any], timers: A
                 yield beam.pvalue.TaggedOutput(names.SIDE_TAG, value)
             case effects.Count(name, amount):
                 count(name, amount)
-            case effects.Emit(verdicts, items, held_times):
-                yield (verdicts, items) if held_times is None else (verdicts, items, held_times)
+            case effects.Emit(verdicts, items, held_times, changes):
+                yield verdicts, items, held_times, changes
             case effects.Append(bag, part):
                 states[bag].add(part)
             case effects.Clear(bag):

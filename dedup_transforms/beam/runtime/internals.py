@@ -88,6 +88,11 @@ def steps_before(output: beam.PCollection, until: _Test = lambda _: False) -> It
         yield step
 
 
+def transform_that_made(output: beam.PCollection) -> Any:
+    step = output.producer
+    return step and (step.parts[0] if step.parts else step).transform  # with_outputs wraps the ParDo
+
+
 def current_label(pcoll: beam.PCollection) -> str:
     """The full label of the transform that is being expanded."""
     return str(pcoll.pipeline.transforms_stack[-1].full_label)

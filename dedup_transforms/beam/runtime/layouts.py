@@ -13,7 +13,6 @@ from dedup_transforms.beam.runtime.key_fn import KeyFn
 from dedup_transforms.beam.runtime.shard_fn import run_shards
 from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.core.micros import show_duration
-from dedup_transforms.core.records.keys import CONTENT
 from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, MAX_SHARDS, check_count
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard.bucket import BucketKeeper
@@ -23,6 +22,7 @@ from dedup_transforms.core.shard.gate import Gate
 from dedup_transforms.core.shard.holders import LedgerHolder
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.machine import ShardMachine
+from dedup_transforms.core.shard.messages import Reports
 
 LayoutName = Literal["sharded", "by_time", "per_key"]
 
@@ -56,10 +56,6 @@ class Layout:
         """Whether packs must hold whole keys, besides their fingerprints."""
         return self.name == "per_key"
 
-    @property
-    def counts_placeholders(self) -> bool:
-        return self.criteria.keys is not None and self.criteria.keys.key is not CONTENT
-
     def describe(self) -> dict[str, str]:
         """The settings that state must be restored with, besides `shards`."""
         settings = {**self.criteria.describe(), "layout": self.name}
@@ -74,18 +70,18 @@ class Layout:
         greets: bool,
         seeds: beam.PCollection | None = None,
     ) -> beam.PCollection:
-        """Returns the judged packs."""
-        rules, reports = self.criteria.rules, (self.counts_placeholders, self.explains)
+        """Returns the judged packs. A source that greets the shards itself also gets their changes."""
+        rules, reports = self.criteria.rules, Reports(self.explains, changes=not greets)
         machine = partial(ShardMachine, ladder=ladder, shards=self.shards, settings=self.describe())
         if self.name == "per_key":
             gate = Gate(rules, always_pins=ladder is not None and not timers_hold_watermark(packs))
-            return run_gated(packs, machine(gate), KeyFn(CellKeeper(rules, ladder, *reports)), greets, seeds)
+            return run_gated(packs, machine(gate), KeyFn(CellKeeper(rules, ladder, reports)), greets, seeds)
         if self.name == "by_time":
-            buckets = BucketFn(BucketKeeper(rules, *reports))
+            buckets = BucketFn(BucketKeeper(rules, reports))
             return run_gated(packs, machine(BucketGate(rules)), buckets, greets, seeds)
         if rules.max_keys is not None:
             rules = replace(rules, max_keys=rules.max_keys // self.shards)
-        return run_shards(packs, machine(LedgerHolder(rules, *reports)), greets, seeds)[0]
+        return run_shards(packs, machine(LedgerHolder(rules, reports)), greets, seeds)[0]
 
 
 def _choose_shards(shards: int | None, max_keys: int | None) -> int:

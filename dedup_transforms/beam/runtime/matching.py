@@ -12,7 +12,7 @@ from dedup_transforms.beam.runtime.unpacking import Unpack
 from dedup_transforms.core.rules.rules import CONFLICTS, DUPLICATES
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
-from dedup_transforms.core.shard.messages import Explained, Judged
+from dedup_transforms.core.shard.messages import Judged
 
 MATCH_ROW: Final = RowTypeConstraint.from_fields(
     [("element", Any), ("output", str), ("key", Any), ("held_time", beam.typehints.Optional[Timestamp])]
@@ -28,15 +28,15 @@ class _Explain(QuickDoFn):
             unpack(source, names.MATCHES, each, source.windowing) for each in (DUPLICATES, CONFLICTS)
         ]
 
-    def process(self, judged: Judged | Explained) -> Iterator[Any]:
-        verdicts, items, *explained = judged
+    def process(self, judged: Judged) -> Iterator[Any]:
+        verdicts, _, held_times, _ = judged
         for unpacker in self._unpackers:
             if unpacker.verdict not in verdicts:
                 continue
             times = (
-                time for time, own in zip(explained[0], verdicts, strict=True) if own == unpacker.verdict
+                time for time, own in zip(held_times or (), verdicts, strict=True) if own == unpacker.verdict
             )
-            for whole in unpacker.process((verdicts, items)):
+            for whole in unpacker.process(judged):
                 for element, record in unpacker.records(whole.value):
                     row = beam.Row(
                         element=element,

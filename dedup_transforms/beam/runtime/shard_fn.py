@@ -13,12 +13,12 @@ from apache_beam.transforms import userstate
 from dedup_transforms.beam.runtime.applying import apply
 from dedup_transforms.beam.runtime.cache import worker_cache
 from dedup_transforms.beam.runtime.inputs import runs_on_flink
-from dedup_transforms.beam.runtime.internals import QuickDoFn, pin_transform_id, steps_before
+from dedup_transforms.beam.runtime.internals import QuickDoFn, pin_transform_id
 from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.micros import SECOND
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.effects import Resume
-from dedup_transforms.core.shard.machine import Event, ShardMachine, Tick, message_event, timer_event
+from dedup_transforms.core.shard.machine import Event, ShardMachine, message_event, timer_event
 from dedup_transforms.core.shard.messages import Pack, encode
 from dedup_transforms.core.shard.state import ShardState
 
@@ -97,40 +97,6 @@ class ShardFn(QuickDoFn):
             if Resume not in map(type, effects):
                 return
             event = Resume()
-
-
-class _StampedShardFn(ShardFn):
-    """For packs that are stamped with their source's watermark: each is judged by at least that."""
-
-    @with_spare_bags
-    def process(
-        self,
-        message: tuple[int, bytes],
-        stamp: Any = beam.DoFn.TimestampParam,
-        header: Any = beam.DoFn.StateParam(ShardFn.HEADER),
-        log: Any = beam.DoFn.StateParam(ShardFn.LOG),
-        waiting: Any = beam.DoFn.StateParam(ShardFn.WAITING),
-        timers: Any = beam.DoFn.TimerParam(ShardFn.TIMERS),
-        *spares: Any,
-    ) -> Iterator[Any]:
-        if stamp.micros > 0:
-            by_name = dict(zip(names.SPARE_BAGS, spares, strict=True))
-            yield from self._step(message[0], Tick("", stamp.micros), header, log, waiting, timers, by_name)
-        yield from super().process(message, header, log, waiting, timers, *spares)
-
-
-def follow_stamps(output: beam.PCollection) -> None:
-    """Has the shards that ReadKafka feeds, and that judge `output`, keep up with the reader's watermark.
-
-    A verdict waits at the desk for the rest of its batch, and only the reader's watermark waits with it. A
-    ladder that lagged could let a record through, catch up meanwhile, and so close that record's window.
-    """
-    step = next(
-        step.transform
-        for step in steps_before(output)
-        if isinstance(getattr(step.transform, "fn", None), ShardFn)
-    )
-    step.fn = step.dofn = _StampedShardFn(step.fn.machine)
 
 
 def run_shards(

@@ -15,7 +15,7 @@ from dedup_transforms.beam.runtime.packing import windows_coder
 from dedup_transforms.beam.runtime.reporting import count
 from dedup_transforms.core.rules.rules import CONFLICTS, DUPLICATES, LATE, UNIQUE, Verdict
 from dedup_transforms.core.shard import names
-from dedup_transforms.core.shard.messages import Explained, Judged
+from dedup_transforms.core.shard.messages import Judged
 
 OUTPUTS: Final = {verdict.output: verdict for verdict in (UNIQUE, DUPLICATES, LATE, CONFLICTS)}
 
@@ -50,7 +50,7 @@ class Unpack(QuickDoFn):
         self._coder = element_coder(source)
         self._window_coder = windows_coder(windowing)
 
-    def process(self, judged: Judged | Explained) -> Iterable[Any]:
+    def process(self, judged: Judged) -> Iterable[Any]:
         verdicts, items = judged[:2]
         if self.verdict not in verdicts:
             return ()

@@ -18,7 +18,6 @@ from apache_beam.utils.timestamp import Duration, Timestamp
 from dedup_transforms.beam.runtime.inputs import most_behind, runs_on, runs_on_flink, timers_hold_watermark
 from dedup_transforms.beam.runtime.internals import NeverTrigger, before_run, steps_after
 from dedup_transforms.beam.runtime.prism_sessions import hold_for_sessions
-from dedup_transforms.beam.runtime.shard_fn import follow_stamps
 from dedup_transforms.beam.runtime.unpacking import Unpack
 from dedup_transforms.core.errors import BadRecord, SettingError, SettingTypeError, brief
 from dedup_transforms.core.micros import EARLIEST, LATEST, NEVER
@@ -49,9 +48,7 @@ class Windower:
             )
         if self.ladder and isinstance(windows, GlobalWindows):
             raise SettingError("the global window of a stream never ends: give $windows that do")
-        if self.unpacker is None:
-            follow_stamps(unique)
-        elif self.ladder and runs_on_flink(unique):  # ReadKafka holds the watermark through a stop
+        if self.unpacker and self.ladder and runs_on_flink(unique):  # ReadKafka holds the watermark
             LOGGER.warning(
                 "`flink stop` can fire the open windows of %s early, and they fire again after the restore."
                 " To stop this job, take a savepoint and cancel it.",

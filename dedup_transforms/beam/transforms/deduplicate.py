@@ -9,6 +9,7 @@ import apache_beam as beam
 from apache_beam.transforms.window import WindowFn
 
 from dedup_transforms.beam.runtime.cache import worker_cache
+from dedup_transforms.beam.runtime.feed import feed_of
 from dedup_transforms.beam.runtime.inputs import check_content, check_fields, ladder_for
 from dedup_transforms.beam.runtime.internals import current_label
 from dedup_transforms.beam.runtime.layouts import Layout
@@ -191,7 +192,7 @@ class DeduplicateEvents(beam.PTransform):
         check_fields(source, self._criteria.parse, **self._fields)
 
         outputs = self._deduplicate(source, ladder)
-        is_fed = hasattr(outputs.unique, "output_of_feed")
+        is_fed = feed_of(outputs.unique) is not None
         unpacker = None if is_fed else self._unpacker(source)
         # On the PCollection, because Beam copies the outputs when they are given to another transform.
         outputs.unique.windower = Windower(current_label(source), self._criteria, ladder, unpacker)
@@ -201,8 +202,8 @@ class DeduplicateEvents(beam.PTransform):
 
     def _deduplicate(self, source: beam.PCollection, ladder: Ladder | None) -> DeduplicateOutputs:
         layout = self._layout
-        feed = getattr(source, "batch_feed", None)  # ReadKafka's, which keeps records in batches
-        if feed and self._packer is PackElements and feed.can_deduplicate():
+        feed = feed_of(source)
+        if feed and self._packer is PackElements and feed.can_deduplicate(source):
             if self._seen is not None:
                 raise SettingError(
                     "$seen is not available where ReadKafka feeds the transform directly: WriteKafkaOnce"
@@ -240,7 +241,6 @@ class DeduplicateEvents(beam.PTransform):
             judge_in_order,
             rules=self._criteria.rules,
             rank=ContentRank(self._unpacker(source), self._criteria.parse),
-            counts_placeholders=self._layout.counts_placeholders,
             explains=self._layout.explains,
         )
 

@@ -7,6 +7,7 @@ from typing import Any, Final, TypeAlias
 import apache_beam as beam
 
 from dedup_transforms.beam.runtime.cache import worker_cache
+from dedup_transforms.beam.runtime.feed import feed_of
 from dedup_transforms.beam.runtime.inputs import check_content, check_fields, ladder_for
 from dedup_transforms.beam.runtime.ordering import count_groups
 from dedup_transforms.beam.runtime.packing import PackElements, run_packer
@@ -27,9 +28,11 @@ from dedup_transforms.core.records.reading import Function, Selector
 from dedup_transforms.core.records.versions import OrderBy
 from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, MAX_SHARDS, Verdict, check_count
 from dedup_transforms.core.settings import Settings
+from dedup_transforms.core.shard import names
+from dedup_transforms.core.shard.holders import LedgerHolder
 from dedup_transforms.core.shard.ladder import Ladder
-from dedup_transforms.core.shard.latest import LatestHolder
 from dedup_transforms.core.shard.machine import ShardMachine
+from dedup_transforms.core.shard.messages import Reports
 
 _OUTPUTS: Final = {
     "latest": Verdict.UNIQUE,
@@ -156,18 +159,18 @@ class KeepLatest(beam.PTransform):
 
     def _keep(self, source: beam.PCollection, ladder: Ladder | None) -> LatestOutputs:
         criteria = self._criteria
-        feed = getattr(source, "batch_feed", None)  # ReadKafka's, which keeps records in batches
-        if ladder and feed and feed.can_deduplicate():
+        feed = feed_of(source)
+        if ladder and feed and feed.can_deduplicate(source):
             fed = feed.deduplicate(criteria, self._shards, False, partial(self._judge, is_fed=True))
             named = {name: fed[verdict.output] for name, verdict in _OUTPUTS.items()}
-            return self.Outputs(named, invalid=fed.invalid)
+            return self.Outputs(named, invalid=fed["invalid"])
         parts = self._shards if ladder else count_groups(self._shards)
         packs, invalid = run_packer(source, PackElements(source, criteria, parts))
         judged = self._judge(packs, is_fed=False) if ladder else run_winners(packs, source, criteria)
         return self.Outputs(run_unpackers(judged, source, _OUTPUTS), invalid=invalid)
 
     def _judge(self, packs: beam.PCollection, is_fed: bool) -> beam.PCollection:
-        holder = LatestHolder(self._criteria.rules, reports_renewals=is_fed)
+        holder = LedgerHolder(self._criteria.rules, Reports(changes=is_fed), names.JUDGE_VERSIONS)
         machine = ShardMachine(holder, self._ladder, self._shards, self._stored_settings)
         return run_shards(packs, machine, greets=not is_fed)[0]
 

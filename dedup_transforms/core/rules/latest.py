@@ -7,15 +7,14 @@ So an older version that comes after its key was forgotten is late, unless it ha
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress, islice, repeat
-from typing import Final, NamedTuple
+from itertools import chain, islice, repeat
+from typing import Final
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from dedup_transforms.core.micros import NEVER
-from dedup_transforms.core.rules.ledger import Verdicts
+from dedup_transforms.core.rules.ledger import Judgement, Ledger, Times, Verdicts, make_rows
 from dedup_transforms.core.rules.rules import CONFLICTS, DUPLICATES, LATE, SUPERSEDED, UNIQUE, Rules, is_late
 from dedup_transforms.core.rules.table import DIGEST, TIME, MarkTable, Rows, prefixes
 
@@ -37,51 +36,21 @@ _MOST_ENCODED_BYTES: Final = 42
 _CHUNK: Final = 1 << 16
 
 
-class Ranking(NamedTuple):
-    verdicts: Verdicts
-    """UNIQUE stands for latest."""
-    changes: list[Entry]
-    """The entries that were added or replaced. See `LatestLedger.from_entries`."""
-
-
 def make_entries(rows: Rows, versions: Sequence[bytes]) -> list[Entry]:
     fingerprints = np.ascontiguousarray(rows[:, :TIME], "<i8").view("V16").ravel().tolist()
     digests = rows[:, DIGEST].tolist() if rows.shape[1] > DIGEST else [0] * len(rows)
     return list(zip(fingerprints, rows[:, TIME].tolist(), digests, versions, strict=True))
 
 
-def renewals(rows: Rows, versions: Sequence[bytes], ranking: Ranking) -> list[Entry]:
-    """The changes that the latest records don't show. With those records, they can stand for the log."""
-    shown = set(compress(make_entries(rows, versions), (ranking.verdicts == UNIQUE).tolist()))
-    return [entry for entry in ranking.changes if entry not in shown]
+class LatestLedger(Ledger):
+    """Its changes are arrays of entries. UNIQUE stands for latest. There is no lifetime or cap."""
 
-
-class LatestLedger:
-    """What one shard remembers. `floor` and `entries()` are all of its state. There is no lifetime or cap."""
-
-    def __init__(self, rules: Rules, floor: int = NEVER) -> None:
+    def __init__(self, rules: Rules) -> None:
         assert (rules.lifetime, rules.max_keys) == (None, None)
-        self.rules = rules
-        self.floor = floor
-        self.forgotten = 0
-        self._table = MarkTable(_ROW_WIDTH)
+        super().__init__(rules, MarkTable(_ROW_WIDTH))
         self._long: dict[bytes, bytes] = {}
         """The versions that a row has no room for."""
         self._long_bytes = self._short_bytes = 0
-
-    @classmethod
-    def from_entries(cls, rules: Rules, floor: int, entries: Iterable[Entry]) -> "LatestLedger":
-        """Takes `entries()`, or all changes since the ledger was empty, in any order.
-
-        An entry from before its key was forgotten is below the floor. Of the others, the last is highest.
-        """
-        ledger, current = cls(rules, floor), (entry for entry in entries if entry[1] >= floor)
-        while chunk := list(islice(current, _CHUNK)):
-            ledger._take_in(chunk, repeat(NEVER))
-        return ledger
-
-    def __len__(self) -> int:
-        return len(self._table)
 
     @property
     def nbytes(self) -> int:
@@ -91,9 +60,15 @@ class LatestLedger:
     def most_encoded_bytes(self) -> int:
         return _MOST_ENCODED_BYTES * len(self) + self._short_bytes + self._long_bytes
 
-    def entries(self) -> Iterator[list[Entry]]:
-        """All that are held, some at a time. The ledger must not be used until the last has been taken."""
-        return map(self._read, self._table.parts())
+    def parts(self) -> Iterator[bytes]:
+        return (encode_entries(self._read(rows)) for rows in self._table.parts())
+
+    def encode(self, rows: Rows, versions: Sequence[bytes] = ()) -> bytes:
+        return encode_entries(make_entries(rows, versions))
+
+    def decode(self, changes: bytes) -> tuple[Rows, Sequence[bytes]]:
+        keys, times, digests, versions = list(zip(*decode_entries(changes), strict=True)) or [()] * 4
+        return make_rows(b"".join(keys), times, digests if self.rules.compares else None), versions
 
     def look_up(self, rows: Rows) -> list[Entry | None]:
         """The entry of each row's key."""
@@ -102,57 +77,51 @@ class LatestLedger:
         held = {entry[0]: entry for entry in self._read(found)}
         return [held.get(entry[0]) for entry in make_entries(rows, [b""] * len(rows))]
 
-    def next_deadline(self) -> int | None:
-        """The lowest horizon at which there is something to forget."""
-        return self._table.oldest_time() + self.rules.span if len(self) else None
-
-    def forget(self, horizon: int) -> int:
-        """Forgets the keys whose time the horizon has passed, and returns how many there were."""
-        gone = self._table.take_until(max(horizon - self.rules.span, NEVER))
-        if len(gone):
-            self.floor = self.rules.floor_above(int(gone[:, TIME].max()), self.floor)
-            self.forgotten += len(gone)
-            self._release(gone)
-        return len(gone)
-
-    def judge(self, rows: Rows, versions: Sequence[bytes], horizons: int | NDArray[np.int64]) -> Ranking:
-        """Judges records in order, by one horizon or by one each. Horizons must not fall within a pack."""
+    def judge(
+        self, rows: Rows, horizons: int | Times, versions: Sequence[bytes] = (), explains: bool = False
+    ) -> Judgement:
         verdicts = np.full(len(rows), LATE, np.uint8)
+        held_times = np.zeros(len(rows), np.int64) if explains else None
         if not len(rows):
-            return Ranking(verdicts, [])
+            return Judgement(verdicts, b"", held_times)
         horizons = np.broadcast_to(np.asarray(horizons, np.int64), len(rows))
         self.forget(int(horizons[0]))
         on_time = np.flatnonzero(~is_late(rows[:, TIME], horizons, self.floor))
         if len(on_time) < len(rows):
             rows, versions = rows[on_time], [versions[at] for at in on_time.tolist()]
-        verdicts[on_time], changes = self._take_in(make_entries(rows, versions), horizons[on_time].tolist())
+        verdicts[on_time], changes, met = self._take_in(
+            make_entries(rows, versions), horizons[on_time].tolist()
+        )
+        if held_times is not None:
+            held_times[on_time] = met
         if horizons[-1] > horizons[0]:
             self.forget(int(horizons[-1]))
-        return Ranking(verdicts, changes)
+        return Judgement(verdicts, encode_entries(changes) if changes else b"", held_times)
 
-    def seed(self, floor: int, rows: Rows, versions: Sequence[bytes]) -> list[Entry]:
-        """Takes in records that were judged elsewhere, and raises the floor. Returns the changes.
-
-        Taking one in again changes nothing. Of equal versions, give the one that was emitted first.
-        """
+    def apply(self, changes: Iterable[bytes], floor: int = NEVER) -> None:
+        """An entry from before its key was forgotten is below the floor. Of the others, the last is highest."""
+        self.forget(floor)
         self.floor = max(self.floor, floor)
-        self.forget(self.floor)
-        changes = self._take_in(make_entries(rows, versions), repeat(NEVER)).changes
-        self.forget(self.floor)
-        return [entry for entry in changes if entry[1] >= self.floor]
+        entries = chain.from_iterable(map(decode_entries, filter(None, changes)))
+        current = (entry for entry in entries if entry[1] >= self.floor)
+        while chunk := list(islice(current, _CHUNK)):
+            self._take_in(chunk, repeat(NEVER))
 
-    def _take_in(self, records: list[Entry], horizons: Iterable[int]) -> Ranking:
+    def _take_in(
+        self, records: list[Entry], horizons: Iterable[int]
+    ) -> tuple[Verdicts, list[Entry], list[int]]:
         keys = np.frombuffer(b"".join([record[0] for record in records]), np.int64).reshape(-1, TIME)
         borrowed = self._table.take_matching(np.unique(prefixes(keys)))
         held = {entry[0]: entry for entry in self._read(borrowed)}
         self._release(borrowed)
-        verdicts, changed = bytearray(), {}
+        verdicts, changed, met = bytearray(), {}, []
         for record, horizon in zip(records, horizons, strict=False):
             key, time, digest, version = record
             if (entry := held.get(key)) is not None and entry[1] < horizon:
                 self.floor = self.rules.floor_above(entry[1], self.floor)
                 self.forgotten += 1
                 entry = None
+            met.append(entry[1] if entry else NEVER)
             if entry is None:
                 verdicts.append(UNIQUE)
                 held[key] = changed[key] = record
@@ -160,12 +129,12 @@ class LatestLedger:
                 verdicts.append(UNIQUE)
                 held[key] = changed[key] = (key, max(time, entry[1]), digest, version)
             else:
-                is_repeat = digest == entry[2]
+                is_repeat = entry[2] in (digest, 0)  # 0: it was stored when payloads were not compared
                 verdicts.append(SUPERSEDED if version < entry[3] else DUPLICATES if is_repeat else CONFLICTS)
                 if time > entry[1]:
                     held[key] = changed[key] = (key, time, entry[2], entry[3])
         self._hold(held.values())
-        return Ranking(np.frombuffer(verdicts, np.uint8), list(changed.values()))
+        return np.frombuffer(verdicts, np.uint8), list(changed.values()), met
 
     def _hold(self, entries: Iterable[Entry]) -> None:
         rows = bytearray()

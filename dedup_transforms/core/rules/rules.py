@@ -71,6 +71,7 @@ class Rules:
     compares: bool = False
     bucket: int = 0
     """Where keys are kept by time, the span of a bucket; otherwise 0. See `by_time`."""
+    keeps_latest: bool = False
 
     @classmethod
     def from_settings(
@@ -96,6 +97,11 @@ class Rules:
     def by_time(self, bucket: int = BUCKET) -> "Rules":
         """Under which a record matches only those of its exact time, as with the shortest lifetime."""
         return replace(self, lifetime=1, bucket=bucket)
+
+    @property
+    def verdicts(self) -> tuple[Verdict, ...]:
+        """Those that a record can get."""
+        return tuple(Verdict) if self.keeps_latest else KEEP_FIRST_VERDICTS
 
     @property
     def span(self) -> int:
@@ -136,12 +142,12 @@ class Rules:
         }
 
     def decide(
-        self, marks: list[Mark], time: int, digest: int, in_place: bool = False
+        self, marks: list[Mark], time: int, digest: int, in_place: bool = False, is_mark: bool = False
     ) -> tuple[Verdict, list[Mark]]:
         """Judges an on-time record by its key's marks, which are sorted, and returns the marks to keep.
 
         They are the very same list if nothing changed. `in_place` lets it add a mark to that list, which
-        spares a copy of a hot key's marks.
+        spares a copy of a hot key's marks. A mark that is taken back already has the emitted digest.
         """
         if not marks:
             return UNIQUE, [(time, digest)]
@@ -157,7 +163,7 @@ class Rules:
         if not self.sliding:
             return verdict, marks
         return verdict, self._with_mark(
-            marks, (time, digest if digest in matched else min(matched)), in_place
+            marks, (time, digest if is_mark or digest in matched else min(matched)), in_place
         )
 
     def held_time(self, marks: list[Mark], time: int, digest: int) -> int:

@@ -58,11 +58,11 @@ class SeenSet(Generic[Key]):
             self.forget(horizon)
         return self.take_in(key, time, digest)
 
-    def take_in(self, key: Key, time: int, digest: int = 0) -> Verdict:
-        """Judges a record that is known to have been on time."""
+    def take_in(self, key: Key, time: int, digest: int = 0, is_mark: bool = False) -> Verdict:
+        """Judges a record that is known to have been on time, or takes back a mark."""
         before = self._marks.get(key, [])
         held = len(before)
-        verdict, after = self._rules.decide(before, time, digest, in_place=True)
+        verdict, after = self._rules.decide(before, time, digest, True, is_mark)
         if after is not before or verdict is UNIQUE or self._rules.sliding:
             self._marks[key] = after
             self._size += len(after) - held

@@ -16,13 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dedup_transforms.core.micros import NEVER, show_duration
-from dedup_transforms.core.rules.ledger import Ledger, row_width, rows_from_bytes
+from dedup_transforms.core.rules.first import FirstLedger
+from dedup_transforms.core.rules.ledger import row_width, rows_from_bytes, rows_to_bytes
 from dedup_transforms.core.rules.rules import LATE, UNIQUE, Rules, is_late
 from dedup_transforms.core.rules.table import HIGH, LOW, SCATTER, TIME, Rows
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.effects import Append, Clear, Count, Effect, Emit, SetTimers, Warn
-from dedup_transforms.core.shard.holders import report_placeholders
-from dedup_transforms.core.shard.messages import BucketPack, encode
+from dedup_transforms.core.shard.messages import BucketPack, Reports, encode
 from dedup_transforms.core.shard.page_cache import PageCache
 
 _FORMAT: Final = 1
@@ -68,8 +68,7 @@ class BucketState:
 @dataclass(frozen=True)
 class BucketKeeper:
     rules: Rules
-    counts_placeholders: bool = True
-    explains: bool = False
+    reports: Reports = Reports()
     small_page_rows: int = 66_000
 
     def receive(self, state: BucketState, pack: BucketPack) -> list[Effect]:
@@ -84,7 +83,7 @@ class BucketKeeper:
         rows = rows_from_bytes(pack.rows, self.rules)
         verdicts = np.full(len(rows), LATE, np.uint8)
         on_time = np.flatnonzero(~is_late(rows[:, TIME], pack.horizon, NEVER))
-        ledger = Ledger(Rules(compares=self.rules.compares))
+        ledger = FirstLedger(Rules(compares=self.rules.compares))
         for page, chosen in pages.split(rows[on_time]):
             own, held = rows[on_time[chosen]], pages.read(page)
             found = ledger.judge_against(_with_time_in_key(_near(held, own)), _with_time_in_key(own))
@@ -94,11 +93,9 @@ class BucketKeeper:
                 pages.effects.append(Count("keys_held", len(added)))
         effects = pages.effects + (_save(pages.directory) if pages.effects else [])
         if pack.items:
-            effects.append(
-                Emit(verdicts.tobytes(), pack.items, rows[:, TIME].tolist() if self.explains else None)
-            )
-        if pack.items and self.counts_placeholders:
-            effects += report_placeholders(rows, verdicts)
+            held_times = rows[:, TIME].tolist() if self.reports.held_times else None
+            changes = rows_to_bytes(rows[verdicts == UNIQUE]) if self.reports.changes else b""
+            effects.append(Emit(verdicts.tobytes(), pack.items, held_times, changes))
         return effects
 
     def drop(self, state: BucketState) -> list[Effect]:

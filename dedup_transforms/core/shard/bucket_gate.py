@@ -7,7 +7,7 @@ the timer that drops it. So a false end of time, which fires every timer, takes 
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar, Final
+from typing import Final
 
 import msgspec
 import numpy as np
@@ -56,8 +56,8 @@ class _Buckets:
 
 @dataclass(frozen=True)
 class BucketGate(Holder):
-    label: ClassVar[str] = names.JUDGE_BY_BUCKET_GATE
     rules: Rules
+    label: str = names.JUDGE_BY_BUCKET_GATE
 
     def judge(self, turn: Turn, pack: Pack) -> None:
         times = rows_from_bytes(pack.rows, self.rules)[:, TIME]

@@ -8,13 +8,12 @@ import msgspec
 
 from dedup_transforms.core.micros import NEVER
 from dedup_transforms.core.records.keys import fingerprint
-from dedup_transforms.core.records.placeholders import placeholder_name
-from dedup_transforms.core.rules.rules import DUPLICATES, Mark, Rules
+from dedup_transforms.core.rules.ledger import make_rows, rows_to_bytes
+from dedup_transforms.core.rules.rules import UNIQUE, Mark, Rules
 from dedup_transforms.core.rules.seen import SeenSet
 from dedup_transforms.core.shard.effects import Append, Clear, Count, Effect, Emit, SetTimers
-from dedup_transforms.core.shard.holders import report_placeholder
 from dedup_transforms.core.shard.ladder import Ladder
-from dedup_transforms.core.shard.messages import KeyPack, encode
+from dedup_transforms.core.shard.messages import KeyPack, Reports, encode
 from dedup_transforms.core.shard.names import CELL_STATE, RELEASE_TAG
 
 _CELL_FORMAT: Final = 1
@@ -38,18 +37,21 @@ class CellKeeper:
 
     rules: Rules
     ladder: Ladder | None
-    counts_placeholders: bool = True
-    explains: bool = False
+    reports: Reports = Reports()
 
     def receive(self, stored: list[bytes], records: KeyPack, key: bytes = b"") -> list[Effect]:
         cell = _open(stored)
         seen = SeenSet(self.rules, cell.floor, [(None, mark) for mark in cell.marks])
         if records.marks:
             seen.forget(records.horizon)
-        judge = partial(seen.judge, horizon=records.horizon) if records.items else seen.take_in
+        judge = (
+            partial(seen.judge, horizon=records.horizon)
+            if records.items
+            else partial(seen.take_in, is_mark=True)
+        )
         verdicts, held_times = bytearray(), []
         for time, digest in records.marks:
-            if self.explains:
+            if self.reports.held_times:
                 held_times.append(seen.held_time(None, time, digest))
             verdicts.append(judge(None, time, digest=digest))
         marks = [mark for _, mark in seen]
@@ -69,13 +71,8 @@ class CellKeeper:
         if verdicts:
             effects += _counts(len(marks) - len(cell.marks), seen.forgotten)
         if records.items:
-            effects.append(Emit(bytes(verdicts), records.items, held_times or None))
-        if (
-            self.counts_placeholders
-            and DUPLICATES in verdicts
-            and (name := placeholder_name(fingerprint(key)))
-        ):
-            effects += report_placeholder(name, verdicts.count(DUPLICATES))
+            changes = self._changes(key, records, verdicts, {*marks} - {*cell.marks})
+            effects.append(Emit(bytes(verdicts), records.items, held_times or None, changes))
         return effects
 
     def release(self, stored: list[bytes], fired: int) -> list[Effect]:
@@ -86,6 +83,16 @@ class CellKeeper:
         if fired < due:  # allowed_lateness was raised, or the key was seen again as this timer fired
             return [SetTimers({RELEASE_TAG: due})]
         return [Clear(CELL_STATE), *_counts(-len(cell.marks), len(cell.marks))]
+
+    def _changes(self, key: bytes, records: KeyPack, verdicts: bytearray, added: set[Mark]) -> bytes:
+        """As a ledger's would be."""
+        if not self.reports.changes:
+            return b""
+        marks = sorted(
+            added | {mark for mark, own in zip(records.marks, verdicts, strict=True) if own == UNIQUE}
+        )
+        digests = [digest for _, digest in marks] if self.rules.compares else None
+        return rows_to_bytes(make_rows(fingerprint(key) * len(marks), [time for time, _ in marks], digests))
 
     def _release_time(self, marks: list[Mark], ladder: Ladder) -> int:
         return ladder.release_time(marks[-1][0] + self.rules.span, self.rules.lateness)

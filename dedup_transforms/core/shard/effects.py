@@ -17,7 +17,7 @@ class Emit:
     verdicts: bytes
     items: list[Item]
     held_times: list[int] | None = None
-    """See `Explained`."""
+    changes: bytes = b""
 
 
 @dataclass(slots=True)

@@ -60,12 +60,12 @@ class _Pins:
 
 @dataclass(frozen=True)
 class Gate(Holder):
-    label: ClassVar[str] = names.JUDGE_BY_GATE
     has_keys_downstream: ClassVar[bool] = True
     rules: Rules
     always_pins: bool = False
     """For a runner whose timers don't hold the watermark back."""
     build: str = field(default_factory=lambda: secrets.token_hex(4))
+    label: str = names.JUDGE_BY_GATE
 
     def judge(self, turn: Turn, pack: Pack) -> None:
         self._cover_missed_runs(turn)

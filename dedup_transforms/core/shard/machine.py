@@ -230,6 +230,10 @@ class ShardMachine:
     def _judge(self, turn: Turn, pack: Pack, ladder: Ladder) -> None:
         self._keep_running(turn, ladder)
         progress = turn.header.progress
+        # Such a source holds a verdict until its batch is whole, and only its own watermark waits with it. A
+        # ladder that lagged could let a record through, catch up meanwhile, and so close that record's window.
+        if pack.watermark > max(progress.learned, 0):
+            self._tick(turn, "", pack.watermark, ladder)
         if not progress.probed and pack.items:
             turn.do(SetTimers(ladder.probe(progress, max(stamp for _, stamp, _ in pack.items))))
         _watch_for_stall(turn, ladder)

@@ -1,7 +1,7 @@
 """What travels between the steps. Beam's cost is per element, so records travel in packs."""
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Final, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,14 +12,17 @@ from dedup_transforms.core.micros import NEVER
 Item = tuple[bytes, int, bytes]
 """An encoded element, its timestamp in microseconds, and its encoded windows (empty for the global one)."""
 
-Judged = tuple[bytes, list[Item]]
-"""A verdict for each record, and the items that hold those records."""
+Judged = tuple[bytes, list[Item], list[int] | None, bytes]
+"""A verdict for each record, the items that hold those records, and what `Reports` asks for."""
 
-Explained = tuple[bytes, list[Item], list[int]]
-"""With `explain`: also, for each record, the time that was held for its key if it is a repeat."""
 
-RENEWALS: Final = b"renewals"
-"""In place of windows, it marks a last item that holds no records, but the encoded `renewals` of them."""
+class Reports(NamedTuple):
+    """What is sent on besides the verdicts."""
+
+    held_times: bool = False
+    """For each record, the time that was held for its key if it is a repeat."""
+    changes: bool = False
+    """The ledger's, for a changelog."""
 
 
 class Pack(msgspec.Struct, omit_defaults=True):
@@ -35,6 +38,8 @@ class Pack(msgspec.Struct, omit_defaults=True):
     """The bytes of the rows of all the shard's seeds. One pack says so, and need not be the last."""
     versions: list[bytes] = []
     """Encoded versions, where the latest is kept."""
+    watermark: int = NEVER
+    """A source that makes the packs itself says how far it had come, and they are judged by at least that."""
 
 
 class KeyPack(msgspec.Struct, array_like=True):

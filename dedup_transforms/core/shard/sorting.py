@@ -6,37 +6,33 @@ from typing import Final
 import numpy as np
 
 from dedup_transforms.core.micros import NEVER
-from dedup_transforms.core.rules.ledger import Ledger, rows_from_bytes
+from dedup_transforms.core.rules.ledger import rows_from_bytes
+from dedup_transforms.core.rules.ledgers import new_ledger
 from dedup_transforms.core.rules.rules import LATE, Rules
 from dedup_transforms.core.rules.table import HIGH, LOW, TIME, Rows
 from dedup_transforms.core.shard.effects import Effect, Emit, ReportLate
-from dedup_transforms.core.shard.holders import report_placeholders
 from dedup_transforms.core.shard.messages import Item, decode_pack
 from dedup_transforms.core.shard.winners import Rank
 
 _MOST_IN_AN_EMIT: Final = 4096
 
 
-def judge_in_order(
-    encoded: Iterable[bytes], rules: Rules, rank: Rank, counts_placeholders: bool, explains: bool
-) -> Iterator[Effect]:
+def judge_in_order(encoded: Iterable[bytes], rules: Rules, rank: Rank, explains: bool) -> Iterator[Effect]:
     """`encoded` are the packs of all the records and seeds of their keys, with an item for each record."""
     packs = list(map(decode_pack, encoded))
-    ledger = Ledger(rules)
+    ledger = new_ledger(rules)
     if floors := [pack.seed_floor for pack in packs if pack.seed_floor is not None]:
         seeds = rows_from_bytes(b"".join(pack.rows for pack in packs if pack.seed_floor is not None), rules)
-        ledger.seed(max(floors), seeds[np.lexsort(seeds.T[::-1])])
+        ledger.apply([ledger.encode(seeds[np.lexsort(seeds.T[::-1])])], max(floors))
     rows = rows_from_bytes(b"".join(pack.rows for pack in packs if pack.seed_floor is None), rules)
     items = [item for pack in packs for item in pack.items]
     order = _order(rows, items, rank)
     for start in range(0, len(order), _MOST_IN_AN_EMIT):
         chosen = order[start : start + _MOST_IN_AN_EMIT]
-        own, held_times = rows[chosen], np.zeros(len(chosen), np.int64) if explains else None
-        verdicts, _ = ledger.judge(own, NEVER, held_times)
+        own = rows[chosen]
+        verdicts, _, held_times = ledger.judge(own, NEVER, explains=explains)
         if LATE in verdicts:
             yield ReportLate(own[verdicts == LATE, TIME], ledger.floor)
-        if counts_placeholders:
-            yield from report_placeholders(own, verdicts)
         explained = None if held_times is None else held_times.tolist()
         yield Emit(verdicts.tobytes(), [items[at] for at in chosen], explained)
 

@@ -12,8 +12,8 @@ from dedup_transforms.core.shard.effects import Effect
 from dedup_transforms.core.shard.ladder import END_OF_TIME, Progress
 from dedup_transforms.core.snapshot import check_settings
 
-STATE_FORMAT: Final = 2
-_FORMATS_READ: Final = (1, 2)  # 2 only added members
+STATE_FORMAT: Final = 3
+_FORMATS_READ: Final = (1, 2, 3)  # their logs also list the marks that were replaced, which does no harm
 
 
 class Opening(msgspec.Struct):

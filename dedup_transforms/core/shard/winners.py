@@ -15,7 +15,6 @@ from dedup_transforms.core.rules.latest import make_entries
 from dedup_transforms.core.rules.ledger import rows_from_bytes, rows_to_bytes
 from dedup_transforms.core.rules.rules import CONFLICTS, DUPLICATES, SUPERSEDED, UNIQUE, Rules
 from dedup_transforms.core.shard.effects import Effect, Emit
-from dedup_transforms.core.shard.holders import report_placeholders
 from dedup_transforms.core.shard.messages import Item, Pack, decode_pack
 
 Rank = Callable[[Item], Any]
@@ -46,7 +45,7 @@ def shed(pack: Pack, rules: Rules) -> tuple[Pack, list[Effect]]:
     verdicts = np.full(len(rows) - len(items), SUPERSEDED, np.uint8)
     superseded = Emit(verdicts.tobytes(), list(compress(pack.items, ~stays)))
     rest = Pack(rows_to_bytes(rows[stays]), items, versions=versions)
-    return rest, [*report_placeholders(rows[~stays], verdicts), superseded]
+    return rest, [superseded]
 
 
 def judge_group(packs: Iterable[bytes], rules: Rules, rank: Rank) -> Iterator[Effect]:
@@ -65,7 +64,6 @@ def judge_group(packs: Iterable[bytes], rules: Rules, rank: Rank) -> Iterator[Ef
             else:
                 verdicts.append(UNIQUE)
                 winner.has_left = True
-        yield from report_placeholders(rows, np.frombuffer(verdicts, np.uint8))
         yield Emit(bytes(verdicts), pack.items)
 
 

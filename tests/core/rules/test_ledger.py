@@ -5,7 +5,8 @@ import pytest
 
 from dedup_transforms.core.micros import NEVER
 from dedup_transforms.core.records.keys import encode_key, fingerprint
-from dedup_transforms.core.rules.ledger import Ledger, make_rows, running_maximum
+from dedup_transforms.core.rules.first import FirstLedger, running_maximum
+from dedup_transforms.core.rules.ledger import make_rows
 from dedup_transforms.core.rules.rules import Rules, Verdict
 from dedup_transforms.core.rules.seen import SeenSet
 from dedup_transforms.core.rules.table import TIME, MarkTable, prefixes
@@ -44,16 +45,18 @@ def rows_of(records, rules, alike=False):
 
 def judge_in_packs(rng, rules, records):
     """Judges in packs of any size, and now and then rebuilds the ledger from its log."""
-    ledger, log, outputs, alike = Ledger(rules), [], [], rng.random() < 0.3
+    ledger, log, outputs, alike = FirstLedger(rules), [], [], rng.random() < 0.3
     while len(outputs) < len(records):
         pack = records[len(outputs) :][: rng.choice([1, 2, 7, 60])]
-        verdicts, changes = ledger.judge(rows_of(pack, rules, alike), np.array([r[2] for r in pack]))
+        verdicts, changes, _ = ledger.judge(rows_of(pack, rules, alike), np.array([r[2] for r in pack]))
         outputs += [Verdict(verdict).output for verdict in verdicts]
         log.append(changes)
         assert rules.max_keys is None or len(ledger) <= rules.max_keys
         if rng.random() < 0.3:
-            rebuilt = Ledger.from_changes(rules, ledger.floor, np.concatenate(log))
-            assert sorted(rebuilt.rows().tolist()) == sorted(ledger.rows().tolist())
+            rebuilt = FirstLedger(rules)
+            rebuilt.apply(rng.sample(log * 2, 2 * len(log)), ledger.floor)  # in any order, and twice
+            if not rules.sliding:  # where the order decides which marks their neighbours cover
+                assert sorted(rebuilt.rows().tolist()) == sorted(ledger.rows().tolist())
             ledger = rebuilt
     return ledger, outputs
 
@@ -85,12 +88,14 @@ def test_seen_set_and_ledger_follow_the_model(settings):
 def test_a_repeat_is_given_the_time_of_an_earlier_arrival_that_it_matches(settings):
     for seed in range(5):
         rules = Rules(40, **settings)
-        records, ledger, held = list(stream(random.Random(seed), rules)), Ledger(rules), np.zeros(250, int)
+        records, ledger, held = list(stream(random.Random(seed), rules)), FirstLedger(rules), []
         verdicts = []
         for at in range(0, 250, 25):
             pack = records[at : at + 25]
             horizons = np.array([record[2] for record in pack])
-            verdicts += ledger.judge(rows_of(pack, rules), horizons, held[at : at + 25]).verdicts.tolist()
+            judged = ledger.judge(rows_of(pack, rules), horizons, explains=True)
+            verdicts += judged.verdicts.tolist()
+            held += judged.held_times.tolist()
         counted = {Verdict.UNIQUE} | (set() if rules.lifetime and not rules.sliding else REPEATS)
         for at, (key, time, _, _) in enumerate(records):
             if verdicts[at] in REPEATS:
@@ -112,9 +117,10 @@ def test_a_capped_sliding_ledger_does_not_depend_on_pack_sizes():
 
 def test_a_lowered_cap_forgets_the_oldest_and_calls_their_retries_late():
     records = [(key, key, NEVER, 0) for key in range(10)]
-    full = Ledger(Rules())
+    full = FirstLedger(Rules())
     full.judge(rows_of(records, Rules()), NEVER)
-    capped = Ledger(Rules(max_keys=3), full.floor, full.rows())
+    capped = FirstLedger(Rules(max_keys=3))
+    capped.apply(full.parts(), full.floor)
     verdicts = capped.judge(rows_of(records, Rules()), NEVER).verdicts
     assert verdicts.tolist() == [Verdict.LATE] * 7 + [Verdict.DUPLICATES] * 3
     assert capped.evicted == 7
@@ -132,9 +138,9 @@ def test_a_busy_key_keeps_few_marks(rules):
 @pytest.mark.parametrize("sliding", [False, True])
 def test_a_hot_key_lends_only_the_marks_near_its_records(monkeypatch, sliding):
     rules = Rules(20_000, lifetime=5, sliding=sliding)
-    ledger, seen, lent = Ledger(rules), SeenSet(rules), []
-    lend = Ledger._judge_in_turn
-    monkeypatch.setattr(Ledger, "_judge_in_turn", lambda *args: lent.append(len(args[3])) or lend(*args))
+    ledger, seen, lent = FirstLedger(rules), SeenSet(rules), []
+    lend = FirstLedger._judge_in_turn
+    monkeypatch.setattr(FirstLedger, "_judge_in_turn", lambda *args: lent.append(len(args[3])) or lend(*args))
     rng = np.random.default_rng(0)
     for start in range(0, 50_000, 1000):
         times, horizon = start + rng.integers(-300, 1000, 100), start - rules.lateness
@@ -170,7 +176,7 @@ def test_a_table_holds_what_a_list_would(monkeypatch):
 
 
 def test_memory_stays_under_48_bytes_a_key_as_keys_come_and_go():
-    rng, ledger = np.random.default_rng(0), Ledger(Rules())
+    rng, ledger = np.random.default_rng(0), FirstLedger(Rules())
     for start in range(0, 100_000, 500):
         ledger.judge(make_rows(rng.bytes(16 * 500), start + rng.integers(0, 2000, 500)), start - 20_000)
         assert ledger.nbytes <= 48 * len(ledger)
@@ -185,5 +191,12 @@ def test_a_running_maximum_starts_afresh_however_far_apart_the_times_are(scale):
 
 def test_keys_that_differ_only_in_their_second_half_are_told_apart():
     rows = make_rows(b"".join(bytes(15) + bytes([key]) for key in (1, 2, 1, 3, 2)), 0)
-    outputs = [Verdict(verdict).output for verdict in Ledger(Rules()).judge(rows, NEVER).verdicts]
+    outputs = [Verdict(verdict).output for verdict in FirstLedger(Rules()).judge(rows, NEVER).verdicts]
     assert outputs == ["unique", "unique", "duplicates", "unique", "duplicates"]
+
+
+@pytest.mark.parametrize("rules", [Rules(), Rules(compares=True)])
+def test_the_changes_hold_an_emitted_record_that_its_own_batch_renewed(rules):
+    ledger = FirstLedger(rules)
+    changes = ledger.judge(rows_of([("a", 5, 0, 0), ("a", 7, 0, 0)], rules), NEVER).changes
+    assert sorted(ledger.decode(changes)[0][:, TIME].tolist()) == [5, 7]
