@@ -99,7 +99,7 @@ class LatestLedger(Ledger):
         return Judgement(verdicts, encode_entries(changes) if changes else b"", held_times)
 
     def apply(self, changes: Iterable[bytes], floor: int = NEVER) -> None:
-        """An entry from before its key was forgotten is below the floor. Of the others, the last is highest."""
+        """An entry from before its key was forgotten is below the floor. Of the rest, the highest counts."""
         self.forget(floor)
         self.floor = max(self.floor, floor)
         entries = chain.from_iterable(map(decode_entries, filter(None, changes)))

@@ -231,7 +231,7 @@ class ShardMachine:
         self._keep_running(turn, ladder)
         progress = turn.header.progress
         # Such a source holds a verdict until its batch is whole, and only its own watermark waits with it. A
-        # ladder that lagged could let a record through, catch up meanwhile, and so close that record's window.
+        # ladder that lagged could let a record through, catch up meanwhile, and close that record's window.
         if pack.watermark > max(progress.learned, 0):
             self._tick(turn, "", pack.watermark, ladder)
         if not progress.probed and pack.items:
