@@ -6,7 +6,6 @@ from collections import defaultdict
 
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.utils.timestamp import Timestamp
-from dedup_transforms.core.shard.latest import LatestHolder
 
 from dedup_transforms.beam.runtime.bucket_fn import PAGES, BucketFn
 from dedup_transforms.beam.runtime.cache import _cache_of
@@ -95,7 +94,7 @@ class Job:
 
     def holder(self, rules):
         if self.layout == "latest":
-            return LatestHolder(rules)
+            return LedgerHolder(rules)
         if self.layout == "by_time":
             return BucketGate(rules)
         return Gate(rules, always_pins=not self.holds) if self.layout == "per_key" else LedgerHolder(rules)

@@ -20,7 +20,7 @@ from dedup_transforms.core.records.arrow_rows import filter_rows, take_rows
 from dedup_transforms.core.records.frames import frame_advice
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.bucket_gate import split_into_packs
-from dedup_transforms.core.shard.messages import Explained, Judged
+from dedup_transforms.core.shard.messages import Judged
 from dedup_transforms.log import warn
 
 _MOST_ROWS: Final = 131_072
@@ -57,7 +57,7 @@ class _PackBatches(Packer):
 
 
 class _UnpackBatches(Unpack):
-    def process(self, judged: Judged | Explained) -> Iterator[Any]:
+    def process(self, judged: Judged) -> Iterator[Any]:
         verdicts, items = judged[:2]
         if self.verdict not in verdicts:
             return
