@@ -178,7 +178,7 @@ class Job:
                 self._emit(out)
 
     def _emit(self, judged):
-        self.outputs += [(int(item[0]), Verdict(v).output) for v, item in zip(*judged, strict=True)]
+        self.outputs += [(int(item[0]), Verdict(v).output) for v, item in zip(*judged[:2], strict=True)]
 
     def _fire_keys(self):
         if self.keys_lag:
