@@ -10,6 +10,7 @@ from dedup_transforms.core.errors import SettingError, SettingTypeError
 from dedup_transforms.core.micros import read_duration
 from dedup_transforms.core.records.expression import Expression
 from dedup_transforms.core.records.keys import CONTENT
+from dedup_transforms.core.settings import NO_KEY, Settings
 
 _RENAMED: Final = {
     "event_time": "time",
@@ -58,10 +59,11 @@ def add_rule_options(parser: argparse.ArgumentParser) -> None:
     )
     same.add_argument("--compare-content", action="store_true", help="as --compare, for the whole record")
     same.add_argument(
-        "--exact-numbers",
+        "--allow-placeholders",
         action="store_true",
-        help="tell apart JSON numbers that a 64-bit float can't, such as 1.000000000000000001",
+        help="take keys such as NA, NULL or 1.23457E+15 as real ids; otherwise their records are invalid",
     )
+    same.add_argument("--exact-numbers", action="store_true", help="JSON numbers are exact (always so)")
 
     time = parser.add_argument_group("event time")
     time.add_argument("--time", metavar="FIELD", help="the field with the time, which retries must keep")
@@ -69,7 +71,7 @@ def add_rule_options(parser: argparse.ArgumentParser) -> None:
         "--allowed-lateness", metavar="DURATION", help="how far behind a record may be, such as 10s, 5m or 1d"
     )
     time.add_argument(
-        "--time-unit", metavar="UNIT", help="s, ms, us, ns, days or ticks (default: told by a number's size)"
+        "--time-unit", metavar="UNIT", help="s, ms, us, ns, days, excel or ticks (default: by a number's size)"
     )
     time.add_argument(
         "--time-format", metavar="FORMAT", help="a strptime format, such as '%%d/%%m/%%Y %%H:%%M'"
@@ -107,9 +109,28 @@ def add_keep_options(parser: argparse.ArgumentParser) -> None:
     kept.add_argument(
         "--order-by",
         action="append",
+        type=_read_order,
         metavar="FIELD",
-        help="the field with the version; repeat it for several (default: --time)",
+        help="the field with the version, or lsn(FIELD); repeat it for several (default: --time)",
     )
+    kept.add_argument(
+        "--text-versions",
+        action="store_true",
+        help="order versions that are neither numbers nor times as text; otherwise they are invalid",
+    )
+
+
+def read_settings(args: argparse.Namespace, **overrides: Any) -> Settings:
+    keyless = overrides.get("key") is NO_KEY
+    with naming_flags():
+        return Settings.of(**settings_arguments(args, keyless) | overrides)
+
+
+def settings_arguments(args: argparse.Namespace, keyless: bool = False) -> dict[str, Any]:
+    """The keyword arguments of `Settings.of`."""
+    arguments = {**rule_settings(args, keyless), "keeps_latest": args.keep == "latest"}
+    arguments.pop("shards", None)
+    return {**arguments, "order_by": args.order_by, "text_versions": args.text_versions}
 
 
 def keeps_latest(args: argparse.Namespace) -> bool:
@@ -130,14 +151,14 @@ def keeps_latest(args: argparse.Namespace) -> bool:
     return True
 
 
-def rule_settings(args: argparse.Namespace) -> dict[str, Any]:
+def rule_settings(args: argparse.Namespace, keyless: bool = False) -> dict[str, Any]:
     """The keyword arguments of `DeduplicateEvents`. `shards` is there only if it was given."""
     flags = {"--key-expr" if isinstance(field, Expression) else "--key" for field in args.key or ()}
     if len(flags) > 1:
         raise UsageError("give --key or --key-expr, not both: an expression can list fields, as [a, fold(b)]")
     if args.key and args.content:
         raise UsageError(f"give {flags.pop()} or --content, not both")
-    if not args.key and not args.content:
+    if not (args.key or args.content or keyless):
         raise UsageError(
             "say which records are the same: give --key FIELD, or --content for the whole record"
         )
@@ -156,6 +177,7 @@ def rule_settings(args: argparse.Namespace) -> dict[str, Any]:
         "expiry": args.expiry,
         "max_keys": args.max_keys,
         "compare": CONTENT if args.compare_content else args.compare,
+        **({"allow_placeholders": True} if args.allow_placeholders else {}),
         **({} if args.shards is None else {"shards": args.shards}),
     }
 
@@ -175,7 +197,7 @@ def naming_flags() -> Iterator[None]:
     try:
         yield
     except (SettingError, SettingTypeError) as error:
-        message = _CLASHES.get(error.settings) or error.reword(_as_flag, durations="a duration")
+        message = _CLASHES.get(error.settings) or error.reword(_as_flag, durations="a duration", content="--content")
         raise UsageError(message) from error
     except (ValueError, TypeError) as error:
         raise UsageError(str(error)) from error
@@ -186,6 +208,10 @@ def _read_expression(text: str) -> Expression:
         return Expression(text)
     except SettingError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _read_order(text: str) -> str | Expression:
+    return _read_expression(text) if text.startswith("lsn(") else text
 
 
 def _as_flag(setting: str, choice: str | None) -> str:

@@ -2,9 +2,10 @@
 
 import re
 import reprlib
+import time
 import traceback
 from collections.abc import Callable
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 Reason = Literal[
     "unparseable",
@@ -30,6 +31,42 @@ class BadRecord(ValueError):
 
     def __str__(self) -> str:
         return self.message
+
+
+class Doubtful(BadRecord):
+    """A record that an earlier release let through, so that it may be among seeds."""
+
+
+_PAUSES: Final = (0.1, 0.4, 1.5)
+# By name, since the classes of requests, urllib3 and redis don't derive from Python's.
+_PASSING: Final = frozenset({"ConnectionError", "TimeoutError", "Timeout"})
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether it is the fault of a connection, and not of a record."""
+    return any(kind.__name__ in _PASSING for kind in type(error).__mro__)
+
+
+def call(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Calls a user's function, and again while its error is a passing one. The last is left to the runner."""
+    for pause in _PAUSES:
+        try:
+            return function(argument)
+        except Exception as error:
+            if not is_passing(error):
+                raise
+        time.sleep(pause)
+    return function(argument)
+
+
+def as_bad_record(error: Exception, reason: Reason, what: str, hint: str | None = None) -> BadRecord:
+    """Raises the error itself if it is a passing one."""
+    if is_passing(error):
+        raise error
+    ending = f"; {hint}" if hint and hint not in str(error) else ""
+    if isinstance(error, BadRecord):
+        return BadRecord(error.reason, error.message + ending) if ending else error
+    return BadRecord(reason, f"{what}: {type(error).__name__}: {error}{ending}")
 
 
 _PLACEHOLDER: Final = re.compile(r'\$(\w+)(?:="(\w+)")?')

@@ -15,12 +15,14 @@ MICROSECOND: Final = timedelta(microseconds=1)
 NEVER: Final = -(2**63)
 """Minus infinity: the watermark before anything is known of it."""
 
-NANOS_PER_UNIT: Final = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1, "days": 86400 * 10**9, "ticks": 100}
+_DAY: Final = 86400 * 10**9
+NANOS_PER_UNIT: Final = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1, "days": _DAY, "excel": _DAY, "ticks": 100}
 
 _EPOCH: Final = datetime(1970, 1, 1, tzinfo=FixedZone.utc)
 _NAIVE_EPOCH: Final = datetime(1970, 1, 1)
 EARLIEST: Final = (datetime.min - _NAIVE_EPOCH) // MICROSECOND
 LATEST: Final = (datetime.max - _NAIVE_EPOCH) // MICROSECOND
+_EPOCHS: Final = {"ticks": EARLIEST, "excel": (datetime(1899, 12, 30) - _NAIVE_EPOCH) // MICROSECOND}
 
 _DURATION_UNITS: Final = {
     name: micros
@@ -91,8 +93,8 @@ def scale_to_micros(number: Any, nanos_per_unit: int) -> int:
 
 
 def epoch_of(unit: str) -> int:
-    """The time that a unit's numbers count from: .NET's ticks from the year 1, and the others from 1970."""
-    return EARLIEST if unit == "ticks" else 0
+    """The time that a unit's numbers count from."""
+    return _EPOCHS.get(unit, 0)
 
 
 def number_micros(number: Any, unit: str) -> int:
@@ -106,9 +108,12 @@ def datetime_micros(moment: datetime) -> int:
 
 
 def instant_nanos(value: Any) -> int | None:
-    """Nanoseconds since 1970 of a `datetime`, or a Beam or protobuf `Timestamp`; None for any other value."""
+    """Nanoseconds since 1970 of a `datetime`, or of Beam's, protobuf's or NumPy's; else None."""
     if isinstance(value, datetime):
         return datetime_micros(value) * 1000 + getattr(value, "nanosecond", 0)  # pandas has the last
+    if type(value).__name__ == "datetime64" and value == value:
+        seconds = value.astype("datetime64[s]")  # the unit with the widest range
+        return int(seconds.astype("int64")) * 10**9 + int((value - seconds).astype("m8[ns]").astype("int64"))
     if type(value).__name__ != "Timestamp":
         return None
     if hasattr(value, "ToNanoseconds"):

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import Any, Final, NamedTuple
 
-from dedup_transforms.core.errors import BadRecord, SettingError, SettingTypeError, brief
+from dedup_transforms.core.errors import BadRecord, SettingError, SettingTypeError, as_bad_record, brief, call
 from dedup_transforms.core.micros import NEVER
 from dedup_transforms.core.records.fields import MISSING, Field, get_field
 from dedup_transforms.core.records.keys import CONTENT
-from dedup_transforms.core.records.reading import Function, KeyReader, Selector, as_bad_record, is_field
+from dedup_transforms.core.records.reading import Function, KeyReader, Selector, is_field
 from dedup_transforms.core.rules.rules import DUPLICATES, LATE, UNIQUE, Mark, Rules, Verdict, is_late
 from dedup_transforms.core.values import dump_value, load_value, seal_state, unseal_state
 from dedup_transforms.similar.hamming import HammingIndex
@@ -157,7 +157,7 @@ class SimilarSet:
 class TextReader:
     """Reads a record's encoded group and its text's signature. With no `text`, the record is the text.
 
-    The methods raise BadRecord, and nothing else, for a record that they can't read.
+    The methods raise BadRecord for a record that they can't read.
     """
 
     def __init__(
@@ -212,7 +212,9 @@ class TextReader:
 
 
 def _select(record: Any, source: Field | Function | None) -> Any:
-    value = record if source is None else source(record) if callable(source) else get_field(record, source)
+    if source is None:
+        return record
+    value = call(source, record) if callable(source) else get_field(record, source)
     return None if value is MISSING else value
 
 

@@ -15,6 +15,42 @@ from dedup_transforms.core.records.expression import Expression
 from dedup_transforms.core.records.fields import MISSING, Field, get_field
 from dedup_transforms.core.records.reading import EventTimeReader, Function, KeyReader, parse_record
 from dedup_transforms.core.records.spans import Spans
+from dedup_transforms.core.settings import Settings
+
+
+class ArrowRows:
+    """Raises SettingError if an expression reads a column that the batch lacks."""
+
+    def __init__(self, batch: pa.RecordBatch, settings: Settings) -> None:
+        if settings.parse is None:
+            _check_columns(batch.schema, settings.selectors)
+        self._batch, self._columns, self._parse = batch, _PythonColumns(batch), settings.parse
+        self._has_local_times = settings.times.times.zone is not None
+
+    def __len__(self) -> int:
+        return int(self._batch.num_rows)
+
+    def column(self, name: Field) -> Column | None:
+        if self._parse is not None or not isinstance(name, str) or self._columns.names.count(name) != 1:
+            return None
+        values = self._batch.column(name)
+        if pa.types.is_dictionary(values.type):
+            with suppress(*UNCONVERTIBLE):
+                values = values.dictionary_decode()
+        kind = values.type
+        is_number = pa.types.is_integer(kind) or pa.types.is_float64(kind)
+        is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
+        is_instant = pa.types.is_timestamp(kind) and not (self._has_local_times and kind.tz is None)
+        with suppress(*UNCONVERTIBLE):
+            if (is_text or is_number or is_instant) and len(values) and not values.null_count:
+                return _as_spans(values) if is_text else _as_numpy(values)
+            if is_instant:
+                return np.asarray(values.to_numpy(zero_copy_only=False))
+        return None if pa.types.is_timestamp(kind) else self._columns[name]
+
+    def record(self, position: int) -> Any:
+        row = _Row(self._columns, position)
+        return row if self._parse is None else parse_record(self._parse, row)
 
 
 def read_batch(
@@ -25,36 +61,8 @@ def read_batch(
     stamps: NDArray[np.int64] | None = None,
     parse: Function | None = None,
 ) -> Reading:
-    """Raises SettingError if an expression reads a column that the batch lacks."""
-    if parse is None:
-        for selector in (keys.key, keys.compare, time_reader and time_reader.event_time):
-            _check_columns(batch.schema, selector if isinstance(selector, tuple) else (selector,))
-    columns = _PythonColumns(batch)
-    local_times = time_reader is not None and time_reader.times.zone is not None
-
-    def column(name: Field) -> Column | None:
-        if parse is not None or not isinstance(name, str) or columns.names.count(name) != 1:
-            return None
-        values = batch.column(name)
-        if pa.types.is_dictionary(values.type):
-            with suppress(*UNCONVERTIBLE):
-                values = values.dictionary_decode()
-        kind = values.type
-        is_number = pa.types.is_integer(kind) or pa.types.is_float64(kind)
-        is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
-        is_instant = pa.types.is_timestamp(kind) and not (local_times and kind.tz is None)
-        with suppress(*UNCONVERTIBLE):
-            if (is_text or is_number or is_instant) and len(values) and not values.null_count:
-                return _as_spans(values) if is_text else _as_numpy(values)
-            if is_instant:
-                return np.asarray(values.to_numpy(zero_copy_only=False))
-        return None if pa.types.is_timestamp(kind) else columns[name]
-
-    def record(position: int) -> Any:
-        row = _Row(columns, position)
-        return row if parse is None else parse_record(parse, row)
-
-    return read_columns(keys, time_reader, batch.num_rows, column, record, now, stamps)
+    rows = ArrowRows(batch, Settings(keys, time_reader or Settings().times, parse))
+    return read_columns(keys, time_reader, len(rows), rows.column, rows.record, now, stamps)
 
 
 def read_rows(batch: pa.RecordBatch) -> list[Mapping[str, Any]]:

@@ -5,9 +5,9 @@ so this file only ever repeats their answer faster. Tests hold it to that.
 """
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,27 +15,16 @@ from numpy.typing import NDArray
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.micros import EARLIEST, LATEST, NANOS_PER_UNIT, NEVER, SECOND, epoch_of
 from dedup_transforms.core.records.fields import Field, Name
-from dedup_transforms.core.records.keys import TEXT_TAG, encode_key, fingerprint
+from dedup_transforms.core.records.keys import TEXT_TAG, LongNumber, encode_key, fingerprint
+from dedup_transforms.core.records.parsed import Column as Column
+from dedup_transforms.core.records.parsed import Reading as Reading
+from dedup_transforms.core.records.placeholders import find_suspects, is_suspect
 from dedup_transforms.core.records.reading import EventTimeReader, KeyReader
 from dedup_transforms.core.records.spans import Spans
 from dedup_transforms.core.records.times import LOOKALIKES, TimeReader, guess_unit
-from dedup_transforms.core.records.versions import VersionReader, encode_part, time_versions
+from dedup_transforms.core.records.versions import VersionReader, time_versions
 from dedup_transforms.core.rules.ledger import make_rows
 from dedup_transforms.core.rules.table import TIME, Rows
-
-Column = list[Any] | NDArray[Any] | Spans
-
-
-class Reading(NamedTuple):
-    rows: Rows
-    valid: NDArray[np.intp]
-    """The position in the block of each row."""
-    keys: list[bytes]
-    """The encoded key of each row."""
-    problems: dict[int, BadRecord]
-    """Why each of the other records is invalid, by position."""
-    versions: Sequence[bytes] = ()
-    """The encoded version of each row, once `with_versions` has read them."""
 
 
 def read_columns(
@@ -53,8 +42,10 @@ def read_columns(
     `record(position)` gives a whole record, or raises BadRecord. Where `time_reader` names no event time,
     `stamps` are the times; with no reader they are taken unchecked, and with no stamps they are 0.
     """
-    encoded = _encode_keys(keys, count, column)
-    times = _read_times(time_reader, count, column, stamps)
+    encoded = read_keys(keys, count, column)
+    times = np.zeros(count, np.int64) if stamps is None else stamps
+    if time_reader is not None and time_reader.event_time is not None:
+        times = read_times(time_reader, count, column, now)
     unread = times == NEVER
     if time_reader is not None and time_reader.max_future is not None:
         unread |= times > now + time_reader.max_future
@@ -100,7 +91,7 @@ def with_versions(
     if order_by is None:
         return reading._replace(versions=time_versions(reading.rows[:, TIME]))
     positions, problems = reading.valid.tolist(), dict(reading.problems)
-    versions = _encode_versions(order_by, column, positions)
+    versions = [b""] * len(positions)
     for row in [row for row, version in enumerate(versions) if not version]:
         try:
             versions[row] = order_by.read(record(positions[row]))
@@ -113,36 +104,12 @@ def with_versions(
     return Reading(reading.rows[kept], reading.valid[kept], keys, problems, list(filter(None, versions)))
 
 
-def _encode_versions(
-    order_by: VersionReader, column: Callable[[Field], Column | None], positions: list[int]
-) -> list[bytes]:
-    """Gives b"" for each version that is left to the one-at-a-time reader."""
-    fields, parts = order_by.order_by, []
-    if not isinstance(fields, tuple) or not all(isinstance(name, Name) for name in fields):
-        return [b""] * len(positions)
-    for values in map(column, fields):
-        if values is None or (isinstance(values, np.ndarray) and values.dtype.kind != "i"):
-            return [b""] * len(positions)
-        plain = values if isinstance(values, list) else values.tolist()
-        parts.append([_encode_plain(plain[position]) for position in positions])
-    if len(parts) == 1:
-        return parts[0]
-    return [b"".join(version) if all(version) else b"" for version in zip(*parts, strict=True)]
-
-
-def _encode_plain(value: Any) -> bytes:
-    try:
-        return encode_part(value) if type(value) is int or type(value) is str else b""
-    except BadRecord:
-        return b""
-
-
-def _encode_keys(keys: KeyReader | None, count: int, column: Callable[[Field], Column | None]) -> list[bytes]:
+def read_keys(keys: KeyReader | None, count: int, column: Callable[[Field], Column | None]) -> list[bytes]:
     """Gives b"" for each key that is left to the one-at-a-time reader."""
     if keys is None or not isinstance(keys.key, tuple) or not all(isinstance(n, Name) for n in keys.key):
         return [b""] * count
     columns = [column(name) for name in keys.key]
-    parts = [_encode_column(values) for values in columns if values is not None]
+    parts = [_encode_column(values, not keys.allows_placeholders) for values in columns if values is not None]
     if len(parts) < len(columns):
         return [b""] * count
     if len(parts) == 1:
@@ -154,29 +121,27 @@ def _encode_keys(keys: KeyReader | None, count: int, column: Callable[[Field], C
     ]
 
 
-def _encode_column(column: Column) -> list[bytes]:
+def _encode_column(column: Column, is_checked: bool) -> list[bytes]:
     if isinstance(column, np.ndarray) and column.dtype.kind == "M":
         return [b""] * len(column)
     if isinstance(column, Spans):
         encoded = column.encoded(TEXT_TAG)
-        for position in column.blanks().tolist():
+        for position in column.blanks().tolist() + (find_suspects(column, encoded) if is_checked else []):
             encoded[position] = b""
         return encoded
     values = column if isinstance(column, list) else column.tolist()
     if (spans := Spans.of_texts(values)) is not None:
-        return _encode_column(spans)
-    return [encode_key(v) if type(v) is int or (type(v) is str and v.strip()) else b"" for v in values]
+        return _encode_column(spans, is_checked)
+    encoded = [encode_key(v) if type(v) is int or (type(v) is str and v.strip()) else b"" for v in values]
+    if is_checked and str in set(map(type, values)):
+        return [b"" if is_suspect(key) else key for key in encoded]
+    return encoded
 
 
-def _read_times(
-    time_reader: EventTimeReader | None,
-    count: int,
-    column: Callable[[Field], Column | None],
-    stamps: NDArray[np.int64] | None,
+def read_times(
+    time_reader: EventTimeReader, count: int, column: Callable[[Field], Column | None], now: int
 ) -> NDArray[np.int64]:
     """Gives NEVER for each time that is left to the one-at-a-time reader."""
-    if time_reader is None or time_reader.event_time is None:
-        return np.zeros(count, np.int64) if stamps is None else stamps
     values = column(time_reader.event_time) if isinstance(time_reader.event_time, Name) else None
     if values is None or not count:
         return np.full(count, NEVER)
@@ -194,7 +159,7 @@ def _read_times(
         if (times := _read_numbers(values, time_reader.times)) is not None:
             return times
         values = values.tolist()
-    return np.array([_read_plain(value, time_reader.times) for value in values], np.int64)
+    return np.array([_read_plain(value, time_reader.times, now) for value in values], np.int64)
 
 
 def _read_instants(instants: NDArray[Any]) -> NDArray[np.int64]:
@@ -213,13 +178,11 @@ def _read_numbers(numbers: NDArray[Any], reader: TimeReader) -> NDArray[np.int64
     unit = reader.unit or guess_unit(high)
     nanos = NANOS_PER_UNIT[unit]
     in_range = 0 <= low <= high < 2**63 and high * nanos / 1000 < LATEST
-    if not in_range or (reader.unit is None and guess_unit(low) != unit):
+    if not in_range or unit == "excel" or (reader.unit is None and guess_unit(low) != unit):
+        return None
+    if reader.refuses_lookalikes and any(low < most and least <= high for least, most in LOOKALIKES.values()):
         return None
     whole = numbers.astype(np.int64)
-    for least, most in LOOKALIKES.values():
-        if reader.unit is None and low <= most and least <= high:
-            for number in whole[(least <= whole) & (whole <= most) & (whole == numbers)][:1].tolist():
-                reader.read(number)  # which notes the doubt
     if nanos < 1000:
         return whole // (1000 // nanos) + epoch_of(unit)
     fraction = np.rint((numbers - whole) * (nanos // 1000)).astype(np.int64)
@@ -227,8 +190,8 @@ def _read_numbers(numbers: NDArray[Any], reader: TimeReader) -> NDArray[np.int64
     return times
 
 
-def _read_plain(value: Any, reader: TimeReader) -> int:
+def _read_plain(value: Any, reader: TimeReader, now: int) -> int:
     try:
-        return NEVER if value is None else reader.read(value)
+        return NEVER if value is None or isinstance(value, LongNumber) else reader.read(value, now)
     except Exception:  # the one-at-a-time reader will meet it again, and name it
         return NEVER

@@ -1,6 +1,7 @@
 """Fields that a name can't say: JMESPath, on every kind of record that field names work on."""
 
 import enum
+import re
 import unicodedata
 from decimal import Decimal
 from typing import Any, Final
@@ -13,21 +14,21 @@ from jmespath import functions, visitor
 from dedup_transforms.core.errors import SettingError, SettingTypeError, brief
 from dedup_transforms.core.micros import instant_nanos
 from dedup_transforms.core.records.fields import MISSING, Computed, Field, get_field, members
-from dedup_transforms.core.records.json_numbers import keep_digits, number_reader
+from dedup_transforms.core.records.json_numbers import read_number
 
 _Node = dict[str, Any]
 _Path = tuple[str, ...]
 
-_read_exactly: Final = number_reader(keep_digits)
-_decode_json: Final = msgspec.json.Decoder(float_hook=_read_exactly).decode
+_LSN: Final = re.compile(r"([0-9A-Fa-f]{1,8})/([0-9A-Fa-f]{1,8})")
+_decode_json: Final = msgspec.json.Decoder(float_hook=read_number).decode
 
 
 class Expression(Computed):
     """A JMESPath expression, to give in place of a field name: `Expression("after.id || before.id")`.
 
     As a key, a list counts as key fields. Besides JMESPath's own functions, `from_json(text)` reads JSON
-    inside text, and `fold(text)` applies NFKC, casefold and strip. `||` skips false and empty values as well
-    as null; `not_null(a, b)` skips only null.
+    inside text, `fold(text)` applies NFKC, casefold and strip, and `lsn(text)` is the number of a position in
+    PostgreSQL's log. `||` skips false and empty values as well as null; `not_null(a, b)` skips only null.
 
     Args:
         text: The expression. Saved state compares it, character for character.
@@ -83,6 +84,11 @@ def names_read(*sources: object) -> list[str]:
     """The names that these field names and expressions read. Anything else, such as a function, has none."""
     each = (s.fields if isinstance(s, Expression) else [s] if isinstance(s, str) else [] for s in sources)
     return list(dict.fromkeys(name for names in each for name in names))
+
+
+def read_lsn(text: str) -> int | None:
+    found = _LSN.fullmatch(text)
+    return found and int(found[1], 16) << 32 | int(found[2], 16)
 
 
 def _trace(node: _Node, at: _Path | None, used: list[_Path | None]) -> _Path | None:
@@ -165,13 +171,24 @@ class _Functions(functions.Functions):
             raise TypeError("fold() takes one text, not a list or an object")
         return unicodedata.normalize("NFKC", value).casefold().strip() if isinstance(value, str) else value
 
+    @functions.signature({"types": ["string", "number", "null"]})
+    def _func_lsn(self, position: Any) -> Any:
+        """Debezium writes the same position as a number."""
+        if not isinstance(position, str):
+            return position
+        if (text := position.strip()).isdigit() or not text:
+            return int(text) if text else None
+        if (number := read_lsn(text)) is None:
+            raise ValueError(f"lsn() takes a position such as 0/16B3748, not {brief(position)}")
+        return number
+
     @functions.signature({"types": []})
     def _func_to_number(self, value: Any) -> Any:
         """The library's own cuts a Decimal's fraction off and rounds long text, which would merge keys."""
         if isinstance(value, Decimal):
             return value
         number = super()._func_to_number(value)
-        return _read_exactly(value.strip()) if isinstance(value, str) and type(number) is float else number
+        return read_number(value.strip()) if isinstance(value, str) and type(number) is float else number
 
 
 class _Interpreter(visitor.TreeInterpreter):

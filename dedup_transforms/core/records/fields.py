@@ -21,6 +21,11 @@ Field = Name | Computed
 
 MISSING: Final[Any] = object()
 
+
+class ClassName(str):
+    """Among a record's members, the name of its class."""
+
+
 _INDEX = re.compile(r"[0-9]{1,9}")
 
 
@@ -63,7 +68,7 @@ def members(record: Any) -> Mapping[Any, Any] | None:
         named = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
     elif not (named := _attributes(record)):
         return None
-    return {**named, None: kind.__name__}
+    return {**named, None: ClassName(kind.__name__)}
 
 
 def _attributes(record: Any) -> dict[str, Any]:

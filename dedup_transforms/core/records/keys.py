@@ -15,7 +15,7 @@ from uuid import UUID
 from xxhash import xxh3_128_digest
 
 from dedup_transforms.core.micros import MICROSECOND, datetime_micros, instant_nanos
-from dedup_transforms.core.records.fields import members
+from dedup_transforms.core.records.fields import ClassName, members
 from dedup_transforms.core.records.frames import refuse_frame
 
 KEY_ENCODING_VERSION: Final = 1
@@ -23,6 +23,7 @@ TEXT_TAG: Final = b"s"
 MAX_DEPTH: Final = 200
 # 1e999999999 is eleven characters, and its exact value would not fit in memory.
 _MAX_DECIMAL_EXPONENT: Final = 10_000
+_REFUSED, _NAMED, _NAMELESS = range(3)  # what becomes of an object with named fields
 
 
 class Content(enum.Enum):
@@ -36,7 +37,11 @@ CONTENT: Final = Content.CONTENT
 """As `key` or `compare`: the whole record, whatever the order of its members."""
 
 
-class SpelledOutFloat(Decimal):
+class LongNumber(Decimal):
+    """A JSON number that a float would round."""
+
+
+class SpelledOutFloat(LongNumber):
     """A fraction that is a float's exact value, and is to differ from that float.
 
     JSON's 0.1 is read as a float, whose value 0.1000000000000000055511151231257827021181583404541015625
@@ -50,15 +55,15 @@ fingerprint: Final = xxh3_128_digest
 
 def encode_key(value: Any) -> bytes:
     """Raises TypeError for a type that the encoding doesn't cover, and ValueError past a limit."""
-    return _encode(value, MAX_DEPTH, False)
+    return _encode(value, MAX_DEPTH, _REFUSED)
 
 
-def encode_content(value: Any) -> bytes:
+def encode_content(value: Any, class_names: bool = True) -> bytes:
     """As `encode_key`, but an object with named fields counts as a mapping of them."""
-    return _encode(value, MAX_DEPTH, True)
+    return _encode(value, MAX_DEPTH, _NAMED if class_names else _NAMELESS)
 
 
-def _encode(value: Any, depth: int, open_objects: bool) -> bytes:
+def _encode(value: Any, depth: int, objects: int) -> bytes:
     kind = type(value)
     if kind is str:
         return TEXT_TAG + str.encode(value, "utf-8", "surrogatepass")
@@ -70,19 +75,21 @@ def _encode(value: Any, depth: int, open_objects: bool) -> bytes:
         if (scalar := _encode_scalar(value)) is not None:
             return scalar
         if isinstance(value, enum.Enum):
-            return _encode(value.value, depth, open_objects)
+            return _encode(value.value, depth, objects)
         refuse_frame(value)
-        if open_objects and (named := members(value)) is not None:
+        if objects != _REFUSED and (named := members(value)) is not None:
             value = named
     if depth == 0:
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
     depth -= 1
     if isinstance(value, (list, tuple)):
-        return b"l" + _join([_encode(part, depth, open_objects) for part in value])
+        return b"l" + _join([_encode(part, depth, objects) for part in value])
     if isinstance(value, Mapping):
         pairs = []
         for name, member in value.items():
-            left, right = _encode(name, depth, open_objects), _encode(member, depth, open_objects)
+            if objects == _NAMELESS and type(member) is ClassName:
+                continue
+            left, right = _encode(name, depth, objects), _encode(member, depth, objects)
             pairs.append(b"%d:%b%d:%b" % (len(left), left, len(right), right))  # as _join, which is slower
         return b"m" + b"".join(sorted(pairs))
     raise TypeError(f"the type {kind.__qualname__} is not supported: convert it to text, bytes or a number")

@@ -1,6 +1,7 @@
-"""Keys that producers write when they have none. Records that share one are dropped, though they differ."""
+"""Keys that producers write when they have none. Records that share one would match, though they differ."""
 
 import json
+import re
 from collections import Counter
 from typing import Any, Final
 from uuid import UUID
@@ -8,17 +9,21 @@ from uuid import UUID
 import numpy as np
 from numpy.typing import NDArray
 
-from dedup_transforms.core.records.keys import encode_key, fingerprint
-from dedup_transforms.core.rules.rules import DUPLICATES, SUPERSEDED
-from dedup_transforms.core.rules.table import HIGH, TIME, Rows
+from dedup_transforms.core.errors import Doubtful
+from dedup_transforms.core.records.keys import TEXT_TAG, encode_key
+from dedup_transforms.core.records.spans import Spans
 
 _ZERO_UUID: Final = UUID(int=0)
 _MAX_UUID: Final = str(UUID(int=2**128 - 1))
-_TEXTS: Final = (
+_NULLS: Final = (
     *(r"\N", "NULL", "Null", "null", "(null)", "None", "none", "nil", "<nil>", "undefined"),
-    *("NaN", "nan", "NA", "<NA>", "N/A", "n/a", "#N/A", "-", "UNKNOWN", "Unknown", "unknown"),
-    *("{}", "[]", '""', "[object Object]"),
+    *("NaN", "nan"),
     *(str(_ZERO_UUID), f"{{{_ZERO_UUID}}}", _ZERO_UUID.hex, _MAX_UUID, _MAX_UUID.upper(), "0" * 24),
+)
+# Beside other parts of a key, these can mean that a part doesn't apply.
+_UNKNOWNS: Final = (
+    *("NA", "<NA>", "N/A", "n/a", "#N/A", "-", "UNKNOWN", "Unknown", "unknown"),
+    *("{}", "[]", '""', "[object Object]"),
 )
 _OBJECTS: Final[tuple[dict[str, Any], ...]] = (
     *({branch: None} for branch in ("string", "bytes", "int", "long", "null")),  # Avro's JSON
@@ -27,37 +32,62 @@ _OBJECTS: Final[tuple[dict[str, Any], ...]] = (
     {"String": "", "Valid": False},  # Go's database/sql
     {"Int64": 0, "Valid": False},
 )
-_NAMES: Final = {
-    fingerprint(encode_key(key)): name
-    for key, name in (
-        *((text, f'"{text}"') for text in _TEXTS),
-        *((members, json.dumps(members)) for members in _OBJECTS),
-        (_ZERO_UUID, str(_ZERO_UUID)),
-        (_ZERO_UUID.bytes, "of 16 zero bytes"),
-    )
+_IN_ANY_PART: Final = {
+    **{encode_key(key): json.dumps(key) for key in (*_NULLS, *_OBJECTS)},
+    encode_key(_ZERO_UUID): str(_ZERO_UUID),
+    encode_key(_ZERO_UUID.bytes): "16 zero bytes",
 }
-_HIGH_HALVES: Final = np.sort(np.frombuffer(b"".join(_NAMES), "<i8")[HIGH::2])
+_AS_WHOLE: Final = _IN_ANY_PART | {encode_key(text): json.dumps(text) for text in _UNKNOWNS}
+# A spreadsheet writes an exponent from twelve digits on.
+_SCIENTIFIC: Final = re.compile(TEXT_TAG + rb"-?[1-9](?:[.,]([0-9]+))?[Ee]\+(1[1-9]|[2-9][0-9])")
+_REMEDY: Final = "If it is a real id, give allow_placeholders=True (--allow-placeholders)"
+
+_TEXTS: Final = [key[1:] for key in _AS_WHOLE if key.startswith(TEXT_TAG)]
+_IS_OUTLINE: Final = np.zeros(1 << 16, np.bool_)
+"""By the first and the last byte of a text."""
+_IS_OUTLINE[[text[0] << 8 | text[-1] for text in _TEXTS]] = True
+
+
+def check_key(encoded: bytes, named: str = "", is_part: bool = False) -> None:
+    """Raises BadRecord for a key, or one of several parts, that different records would share."""
+    if name := (_IN_ANY_PART if is_part else _AS_WHOLE).get(encoded):
+        raise Doubtful("missing_key", f"the key{named} is {name}, which stands for a missing id. {_REMEDY}")
+    if not is_part and _is_rounded(encoded):
+        raise Doubtful(
+            "bad_key",
+            f"the key{named} is {encoded[1:].decode()}, as a spreadsheet rounds a long id: export the column"
+            f" as text. {_REMEDY}",
+        )
+
+
+def is_suspect(encoded: bytes) -> bool:
+    """False if `check_key` is sure to pass it."""
+    return encoded in _AS_WHOLE or _is_rounded(encoded)
+
+
+def find_suspects(texts: Spans, encoded: list[bytes]) -> list[int]:
+    """The positions of those that are, at less cost than asking of each."""
+    if not len(texts.codes):
+        return []
+    first, sign, last = (
+        texts.codes.take(places, mode="clip") for places in (texts.starts, texts.ends - 3, texts.ends - 1)
+    )
+    likely = _IS_OUTLINE.take(first.astype(np.uint16) << 8 | last) | (sign == ord("+"))
+    return [position for position in np.flatnonzero(likely).tolist() if is_suspect(encoded[position])]
+
+
+def _is_rounded(encoded: bytes) -> bool:
+    found = encoded[-3:-2] == b"+" and _SCIENTIFIC.fullmatch(encoded)
+    return bool(found and len(found[1] or b"") < int(found[2]))
 
 
 def placeholder_name(key_fingerprint: bytes) -> str | None:
-    return _NAMES.get(key_fingerprint)
+    return None
 
 
-def count_placeholders(rows: Rows, verdicts: NDArray[np.uint8]) -> Counter[str]:
-    """How many duplicates or superseded records have each placeholder as their key. Not for CONTENT."""
-    duplicates = np.flatnonzero((verdicts == int(DUPLICATES)) | (verdicts == int(SUPERSEDED)))
-    if not len(duplicates):
-        return Counter()
-    halves = rows[duplicates, HIGH]
-    suspects = duplicates[_HIGH_HALVES.take(_HIGH_HALVES.searchsorted(halves), mode="clip") == halves]
-    names = (placeholder_name(row.tobytes()) for row in rows[suspects, :TIME].astype("<i8"))
-    return Counter(filter(None, names))
+def count_placeholders(rows: Any, verdicts: NDArray[np.uint8]) -> Counter[str]:
+    return Counter()
 
 
 def placeholder_warning(name: str, count: int) -> str:
-    """The name is from the fixed list, so this holds no payload."""
-    return (
-        f"{'1 duplicate has' if count == 1 else f'{count:,} duplicates have'} the key {name}, which usually"
-        " stands for a missing id, so different records may have been taken for one. Mend the producer,"
-        " or choose a key that every record has"
-    )
+    return ""

@@ -8,13 +8,15 @@ from typing import Any, Final
 
 from xxhash import xxh3_64_intdigest
 
-from dedup_transforms.core.errors import BadRecord, Reason, SettingError, SettingTypeError, brief
-from dedup_transforms.core.micros import DurationLike, read_duration, show_duration, show_time
+from dedup_transforms.core.errors import BadRecord, Reason, SettingError, SettingTypeError, brief, call
+from dedup_transforms.core.errors import as_bad_record as as_bad_record
+from dedup_transforms.core.micros import LATEST, DurationLike, read_duration, show_duration, show_time
 from dedup_transforms.core.records.expression import Expression
 from dedup_transforms.core.records.fields import MISSING, Field, Name, get_field, without
 from dedup_transforms.core.records.frames import frame_advice
 from dedup_transforms.core.records.keys import CONTENT, TEXT_TAG, Content, encode_content, encode_key
-from dedup_transforms.core.records.times import TimeReader
+from dedup_transforms.core.records.placeholders import check_key, is_suspect
+from dedup_transforms.core.records.times import RepeatedHour, TimeReader
 from dedup_transforms.core.rules.table import DIGEST, Rows
 
 Function = Callable[[Any], Any]
@@ -28,7 +30,7 @@ _BARE_NAME: Final = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", re.ASCII)
 class KeyReader:
     """Reads a record's encoded key and, when `compare` is on, its payload's digest.
 
-    Both raise BadRecord, and nothing else, for a record that they can't read. With `of_groups`, the key only
+    Both raise BadRecord for a record that they can't read. With `of_groups`, the key only
     names a group of records, as blank text or an empty list can.
     """
 
@@ -39,8 +41,11 @@ class KeyReader:
         ignore: Field | Sequence[Field] | None = None,
         *,
         of_groups: bool = False,
+        allow_placeholders: bool = False,
     ) -> None:
         self._of_groups = of_groups
+        self.allows_placeholders = allow_placeholders or of_groups
+        self.has_class_names = True
         self.key = _read_selector(key, "key")
         self.compare = None if compare is None else _read_selector(compare, "compare")
         self.ignore = _read_ignored(ignore) if ignore or ignore == 0 else ()
@@ -57,15 +62,17 @@ class KeyReader:
             if self._only_field is not None:
                 value = get_field(record, self._only_field)
                 if type(value) is str and value.isascii() and value.strip():  # the usual key, at less cost
-                    return TEXT_TAG + value.encode()
+                    encoded = TEXT_TAG + value.encode()
+                    if not is_suspect(encoded):
+                        return encoded
                 return self._encode_whole(value, self._only_field)
             if isinstance(self.key, tuple):
-                return _encode_parts(tuple(get_field(record, name) for name in self.key), self.key)
+                return self._encode_parts(tuple(get_field(record, name) for name in self.key), self.key)
             if self.key is CONTENT:
                 return self._encode_content(record)
-            return self._encode_whole(self.key(record), None)
+            return self._encode_whole(call(self.key, record), None)
         except Exception as error:
-            raise as_bad_record(error, "bad_key", "the key can't be read", record) from _cause(error)
+            raise _blame(error, "bad_key", "the key can't be read", record) from _cause(error)
 
     def read_digest(self, record: Any) -> int:
         """A signed 64-bit digest of what `compare` names; 0 when it is off."""
@@ -76,13 +83,12 @@ class KeyReader:
                 encoded = self._encode_content(record)
             elif isinstance(self.compare, tuple):
                 values = [get_field(record, name) for name in self.compare]
-                encoded = encode_content([None if value is MISSING else value for value in values])
+                encoded = encode_content([None if v is MISSING else v for v in values], self.has_class_names)
             else:
-                encoded = encode_content(self.compare(record))
+                encoded = encode_content(call(self.compare, record), self.has_class_names)
         except Exception as error:
-            raise as_bad_record(error, "bad_payload", "the payload can't be compared", record) from _cause(
-                error
-            )
+            what = "the payload can't be compared (ignore leaves a field out, and compare names some)"
+            raise _blame(error, "bad_payload", what, record) from _cause(error)
         return xxh3_64_intdigest(encoded) - 2**63
 
     def compares_nothing(self, rows: Rows) -> bool:
@@ -104,25 +110,46 @@ class KeyReader:
 
     def _encode_whole(self, value: Any, source: Field | None) -> bytes:
         if isinstance(value, tuple | list) and not isinstance(source, Name):
-            encoded = _encode_parts(tuple(value), range(len(value)))  # so that (None, None) matches nothing
+            encoded = self._encode_parts(tuple(value), range(len(value)))  # so (None, None) matches nothing
         elif (encoded := _encode_present(value)) == b"":
             raise BadRecord("missing_key", f"the key{_named(source)} is {_blank_word(value)}")
         if not self._of_groups and (encoded in _EMPTY_COLLECTIONS or _is_white_space(encoded)):
             word = "empty" if encoded in _EMPTY_COLLECTIONS else "blank"
             raise BadRecord("missing_key", f"the key{_named(source)} is {word}")
+        if not self.allows_placeholders:
+            check_key(encoded, _named(source))
         return encoded
+
+    def _encode_parts(self, values: tuple[Any, ...], names: Sequence[Field]) -> bytes:
+        for value, name in zip(values, names, strict=True):
+            if isinstance(name, Expression) and isinstance(value, list):
+                self._encode_parts(tuple(value), range(len(value)))
+            elif not (part := _encode_present(value)):
+                hint = _default_hint(names, name)
+                raise BadRecord("missing_key", f"the key{_named(name)} is {_blank_word(value)}{hint}")
+            elif not self.allows_placeholders and is_suspect(part):
+                check_key(part, _named(name), is_part=len(values) > 1)
+        return encode_key(values)
 
     def _encode_content(self, record: Any) -> bytes:
         for name in self.ignore:
             record = without(record, name)
-        return encode_content(record)
+        return encode_content(record, self.has_class_names)
 
 
 class EventTimeReader:
-    """Reads a record's event time, and refuses one that is too far ahead of the wall clock."""
+    """Reads a record's event time, and refuses one that is too far ahead of the wall clock.
+
+    A local time in a repeated hour is two instants. It is judged and remembered by the later, so that it is
+    not late, and believed no further than the earlier, so that it makes no other record late.
+    """
 
     def __init__(
-        self, event_time: Field | Function | None, times: TimeReader, max_future: DurationLike | None
+        self,
+        event_time: Field | Function | None,
+        times: TimeReader,
+        max_future: DurationLike | None,
+        lifetime: int | None = None,
     ) -> None:
         if not (event_time is None or callable(event_time) or is_field(event_time)):
             raise SettingTypeError(
@@ -135,21 +162,35 @@ class EventTimeReader:
         self.event_time = event_time
         self.times = times
         self.max_future = None if max_future is None else read_duration(max_future, "max_future")
+        self._lifetime = lifetime
 
-    def read_time(self, record: Any, now: int) -> int:
-        """Raises BadRecord, and nothing else, for a record whose time can't be used."""
+    def read_time(self, record: Any, now: int = LATEST) -> int:
+        return self.read_value(self.find(record), now)[1]
+
+    def find(self, record: Any) -> Any:
+        """The value that is the record's time. Raises BadRecord."""
         source = self.event_time
         assert source is not None
         try:
-            value = source(record) if callable(source) else get_field(record, source)
-            if value is MISSING or value is None or (isinstance(value, str) and not value):
-                raise BadRecord("missing_time", f"the time{_named(source)} is {_blank_word(value)}")
-            time = self.times.read(value)
+            return call(source, record) if callable(source) else get_field(record, source)
         except Exception as error:
-            raise as_bad_record(error, "bad_time", "the time can't be read", record) from _cause(error)
-        if not self.is_plausible(time, now):
-            raise self.too_far_ahead(time, value)
-        return time
+            raise _blame(error, "bad_time", "the time can't be read", record) from _cause(error)
+
+    def read_value(self, value: Any, now: int) -> tuple[int, int]:
+        """The earliest and the latest time that it can be. Raises BadRecord."""
+        if value is MISSING or value is None or (isinstance(value, str) and not value):
+            raise BadRecord("missing_time", f"the time{_named(self.event_time)} is {_blank_word(value)}")
+        try:
+            earlier = later = self.times.read(value, now)
+        except RepeatedHour as repeated:
+            earlier, later = repeated.earlier, repeated.later
+            if self._lifetime is not None and self._lifetime <= later - earlier:
+                raise  # records at one local time could be a retry, or a lifetime apart
+        except Exception as error:
+            raise as_bad_record(error, "bad_time", "the time can't be read") from _cause(error)
+        if not self.is_plausible(earlier, now):
+            raise self.too_far_ahead(earlier, value)
+        return earlier, later
 
     def describe(self) -> dict[str, str]:
         """Reading times another way moves them, and a forgotten key's retry could then be on time."""
@@ -181,9 +222,9 @@ def check_function(function: Function | None, setting: str, example: str) -> Non
 
 def parse_record(parse: Function, element: Any) -> Any:
     try:
-        return parse(element)
+        return call(parse, element)
     except Exception as error:
-        raise as_bad_record(error, "unparseable", "the element can't be parsed", element) from _cause(error)
+        raise _blame(error, "unparseable", "the element can't be parsed", element) from _cause(error)
 
 
 def _encode_present(value: Any) -> bytes:
@@ -194,19 +235,6 @@ def _encode_present(value: Any) -> bytes:
 
 def _is_white_space(encoded: bytes) -> bool:
     return encoded.startswith(TEXT_TAG) and encoded[len(TEXT_TAG) :].decode(errors="replace").isspace()
-
-
-def _encode_parts(values: tuple[Any, ...], names: Sequence[Field]) -> bytes:
-    for value, name in zip(values, names, strict=True):
-        if type(value) is int or (type(value) is str and value):
-            continue
-        if isinstance(name, Expression) and isinstance(value, list):
-            _encode_parts(tuple(value), range(len(value)))
-        elif not _encode_present(value):
-            raise BadRecord(
-                "missing_key", f"the key{_named(name)} is {_blank_word(value)}{_default_hint(names, name)}"
-            )
-    return encode_key(values)
 
 
 def _default_hint(names: Sequence[Field], blank: Field) -> str:
@@ -233,13 +261,9 @@ def _blank_word(value: Any) -> str:
     return "null" if value is None else "NaN" if isinstance(value, float | Decimal) else "empty"
 
 
-def as_bad_record(error: Exception, reason: Reason, what: str, record: Any = None) -> BadRecord:
+def _blame(error: Exception, reason: Reason, what: str, record: Any) -> BadRecord:
     """Only a failure shows that a DataFrame is a mistake, since a user's function may read one."""
-    advice = frame_advice(record)
-    hint = f"; {advice}" if advice and advice not in str(error) else ""
-    if isinstance(error, BadRecord):
-        return BadRecord(error.reason, error.message + hint) if hint else error
-    return BadRecord(reason, f"{what}: {type(error).__name__}: {error}{hint}")
+    return as_bad_record(error, reason, what, frame_advice(record))
 
 
 def _cause(error: Exception) -> BaseException | None:

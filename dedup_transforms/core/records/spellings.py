@@ -30,6 +30,17 @@ _JAVA_ZONED: Final = re.compile(r"(?P<iso>[0-9][^\[]+)\[(?P<zone>[-+:/\w]+)\]")
 _MONGO_SHELL: Final = re.compile(r"""ISODate\(["'](?P<iso>.+)["']\)""")
 # The number is in UTC. The offset only tells where the writer was.
 _DOT_NET: Final = re.compile(r"\\?/Date\((?P<millis>-?[0-9]{1,15})(?:[-+][0-9]{4})?\)\\?/")
+_PAST_MICROS: Final = re.compile(r"(?:[0-9]:[0-9]{2}|[Tt ][0-9]{6})[.,:][0-9]{6}([0-9]{1,3})")
+
+
+def spare_nanos(value: Any) -> int:
+    """Those that a time has past its microseconds, if it is text or one of these structures."""
+    match value:
+        case str(text) | {"$date": str(text)}:
+            return int(found[1].ljust(3, "0")) if (found := _PAST_MICROS.search(text)) else 0
+        case [_, _, _, _, _, _, int(nanos)] | {"nano": int(nanos)} | {"nanos": int(nanos)}:
+            return nanos % 1000
+    return 0
 
 
 def read_spelling(value: Any) -> datetime | None:

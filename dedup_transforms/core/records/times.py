@@ -1,73 +1,70 @@
 """Reading a record's time from any of the forms that it comes in."""
 
+import math
 import re
-from collections.abc import Callable
-from datetime import date, datetime, tzinfo
+import time
+from datetime import date, datetime, timedelta, tzinfo
 from datetime import timezone as FixedZone
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any, Final
 from zoneinfo import ZoneInfo
 
 import ciso8601
+import numpy as np
 
-from dedup_transforms.core.errors import BadRecord, SettingError, brief
+from dedup_transforms.core.errors import BadRecord, Doubtful, SettingError, brief
 from dedup_transforms.core.micros import (
     EARLIEST,
     LATEST,
     NANOS_PER_UNIT,
     NUMBER,
     datetime_micros,
+    epoch_of,
     instant_nanos,
     is_finite_number,
     number_micros,
 )
-from dedup_transforms.core.records.spellings import read_spelling
+from dedup_transforms.core.records.dates import plain_number, read_date
+from dedup_transforms.core.records.spellings import read_spelling, spare_nanos
 
 UNIT_LIMITS: Final = (("s", 10**11), ("ms", 10**14), ("us", 10**17))
 """With no unit given, a number is in the first unit whose limit it is under, and else in ns."""
-LOOKALIKES: Final = {"days": (10_000, 30_000), "ticks": (62 * 10**16, 65 * 10**16)}
-"""Whole numbers that are today's times in these units, and by their size would be in 1970 or about 1990."""
-
-_LATEST_LOOKALIKE: Final = number_micros(LOOKALIKES["ticks"][1], "ns") + 1
-
-_DOUBTS: Final = {
-    "days": (
-        "times from 10,000 to 30,000 were read as seconds, in 1970, but look like days since 1970."
-        ' Say which: time_unit="days" or "s", or on a command --time-unit days'
-    ),
-    "ticks": (
-        "times from 6.2e17 to 6.5e17 were read as nanoseconds, in 1989 or 1990, but look like .NET ticks."
-        ' Say which: time_unit="ticks" or "ns", or on a command --time-unit ticks'
-    ),
-    "local_time": (
-        "a record is at an ambiguous local time, which a clock change repeats or skips. The offset from"
-        " before the change was used; allow an hour more of lateness, or write offsets in times"
-    ),
+LOOKALIKES: Final = {
+    "days": (10_000, 30_000),
+    "excel": (30_000, 60_000),
+    "ticks": (62 * 10**16, 65 * 10**16),
+    "%Y%m%d": (1970 * 10**4, 2100 * 10**4),
+    "%Y%m%d%H%M": (1970 * 10**8, 2100 * 10**8),
+    "%Y%m%d%H%M%S": (1970 * 10**10, 2100 * 10**10),
+    "%Y%m%d%H%M%S%f": (1970 * 10**13, 2100 * 10**13),
 }
+"""Numbers that are today's times in these units or formats, and by their size would be decades away."""
+
+_EPOCH: Final = datetime(1970, 1, 1)
 
 
-class TimeOutOfRange(BadRecord):
-    """A number that was understood, but is no date."""
+class RepeatedHour(Doubtful):
+    """A local time that came twice, since the clocks were put back."""
+
+    earlier: int
+    later: int
 
 
 class TimeReader:
-    """Reads a record's time as microseconds since 1970.
-
-    A local time that a clock change repeats or skips is read with the offset from before the change,
-    and `on_ambiguous` is told. Without that function it is one of the doubts of `take_doubts`.
-    """
+    """Reads a time as microseconds since 1970. `strict` is for where the distance between times matters."""
 
     def __init__(
         self,
         time_unit: str | None = None,
         time_format: str | None = None,
         timezone: str | tzinfo | None = None,
-        on_ambiguous: Callable[[datetime], None] | None = None,
+        strict: bool = False,
     ) -> None:
         self.unit = "us" if time_unit == "µs" else time_unit
         if self.unit is not None and self.unit not in list(NANOS_PER_UNIT):
             raise SettingError(
-                '$time_unit must be "s", "ms", "us", "ns", "days" or "ticks", not $value',
+                '$time_unit must be "s", "ms", "us", "ns", "days", "excel" or "ticks", not $value',
                 value=brief(time_unit),
             )
         if time_format is not None:
@@ -76,81 +73,117 @@ class TimeReader:
                 raise SettingError("give $time_unit (for numbers) or $time_format (for text), not both")
         self.format = time_format
         self.zone = _read_zone(timezone)
-        self._on_ambiguous = on_ambiguous
-        self._doubts: set[str] = set()
+        self.refuses_lookalikes = strict and self.unit is None
 
     def take_doubts(self) -> dict[str, str]:
-        """A warning, by topic, for each way in which times since the last call may have been misread."""
-        topics, self._doubts = self._doubts, set()
-        return {topic: _DOUBTS[topic] for topic in sorted(topics)}
+        return {}
 
-    def read(self, value: Any) -> int:
-        """Raises BadRecord for a value that is no time."""
+    def read(self, value: Any, now: int = LATEST) -> int:
+        """Raises BadRecord for a value that is not one time. A date with no year is not far past `now`."""
         if isinstance(value, str):
-            return self._read_text(value.strip())
+            return self._read_text(value.strip(), now)
         if type(value) is int or is_finite_number(value):
-            return self._read_number(value) if self.format is None else self._read_text(str(value))
+            return self._read_number(value) if self.format is None else self._read_text(str(value), now)
+        if isinstance(value, np.datetime64) and value == value:  # a number, if no datetime holds it
+            value = value.astype("datetime64[us]").item()
+            if not isinstance(value, datetime):
+                raise BadRecord("bad_time", "the time is outside the years 1 to 9999")
         if isinstance(value, datetime) and value == value:  # pandas' NaT is a datetime
-            return self._read_datetime(value)
+            return self._read_local(value) if value.tzinfo is None else datetime_micros(value)
         if type(value) is date:
-            return self._read_datetime(datetime(value.year, value.month, value.day))
+            return self._read_local(datetime(value.year, value.month, value.day))
         if isinstance(value, bytes):
-            return self._read_text(value.decode("utf-8", "replace").strip())
+            return self._read_text(value.decode("utf-8", "replace").strip(), now)
         if not isinstance(value, datetime) and (nanos := instant_nanos(value)) is not None:
             return nanos // 1000
         if (moment := read_spelling(value)) is not None:
-            return self._read_datetime(moment)
+            return self._read_local(moment)
         raise BadRecord("bad_time", f"{brief(value)} is not a time")
 
-    def _read_text(self, text: str) -> int:
+    def in_nanos(self, value: Any, micros: int) -> int:
+        """The time to the nanosecond, given what `read` made of the value."""
+        if isinstance(value, bytes):
+            value = value.decode("utf-8", "replace")
+        if self.format is not None and (isinstance(value, str) or is_finite_number(value)):
+            return micros * 1000
+        if isinstance(value, str) and NUMBER.fullmatch(text := plain_number(value.strip()) or value.strip()):
+            value = int(text) if text.isdigit() else Decimal(text)
+        if not is_finite_number(value):
+            return micros * 1000 + (instant_nanos(value) or spare_nanos(value)) % 1000
+        unit = self.unit or guess_unit(value)
+        if unit == "excel":
+            return micros * 1000
+        exact = value if type(value) is int else Fraction(str(value))  # a float is the number that it prints
+        return math.floor(exact * NANOS_PER_UNIT[unit]) + epoch_of(unit) * 1000
+
+    def unit_hint(self, value: Any) -> str:
+        """Words to end a message with, if the value's size speaks against the unit that it was read in."""
+        if isinstance(value, str) and NUMBER.fullmatch(value.strip()):
+            value = Decimal(value)
+        if self.format or not is_finite_number(value):
+            return ""
+        likely, used = _lookalike(value) or guess_unit(value), self.unit or guess_unit(value)
+        kind = "format" if "%" in likely else "unit"
+        return "" if likely == used else f"; its size suggests the time {kind} {likely!r}, not {used!r}"
+
+    def _read_text(self, text: str, now: int) -> int:
         if self.format is None and NUMBER.fullmatch(text):
             return self._read_number(int(text) if text.isdigit() else Decimal(text))
         try:
             moment = datetime.strptime(text, self.format) if self.format else ciso8601.parse_datetime(text)
         except (ValueError, OverflowError):
-            if self.format is None and (spelled := read_spelling(text)) is not None:
-                return self._read_datetime(spelled)
-            expected = (
-                f"does not match the time format {brief(self.format)}"
-                if self.format
-                else "is neither ISO 8601 nor an epoch number: give a time format"
-            )
-            raise BadRecord("bad_time", f"the time {brief(text)} {expected}") from None
-        return self._read_datetime(moment)
+            if self.format:
+                message = f"the time {brief(text)} does not match the time format {brief(self.format)}"
+                raise BadRecord("bad_time", message) from None
+        else:
+            return self._read_local(moment) if self.zone and not moment.tzinfo else datetime_micros(moment)
+        if number := plain_number(text):
+            return self._read_number(Decimal(number))
+        today = _EPOCH + timedelta(microseconds=min(now, time.time_ns() // 1000))
+        if spelled := read_spelling(text) or read_date(text, today.date()):
+            return self._read_local(spelled)
+        raise BadRecord(
+            "bad_time", f"{brief(text)} is not a time in a known form: give time_format (--time-format)"
+        )
 
     def _read_number(self, number: Any) -> int:
         unit = self.unit or guess_unit(number)
+        if self.refuses_lookalikes and (likely := _lookalike(number)):
+            kind = "format" if "%" in likely else "unit"
+            raise Doubtful(
+                "bad_time",
+                f'the time {number} looks like one for time_{kind}="{likely}" (--time-{kind} {likely}), but by'
+                f' its size is one for time_unit="{unit}": give whichever is right',
+            )
         micros = number_micros(number, unit)
-        if micros < _LATEST_LOOKALIKE and self.unit is None and (likely := _lookalike(number)):
-            self._doubts.add(likely)
         if not EARLIEST <= micros <= LATEST:
-            raise TimeOutOfRange(
+            raise BadRecord(
                 "bad_time",
                 f"the time {brief(number)}, read in the unit {unit!r}, is outside the years 1 to 9999"
                 + self.unit_hint(number),
             )
-        return micros
+        return self._read_local(_EPOCH + timedelta(microseconds=micros)) if unit == "excel" else micros
 
-    def unit_hint(self, value: Any) -> str:
-        """Words to end a message with, if the value's size speaks against the unit that was given."""
-        if isinstance(value, str) and NUMBER.fullmatch(value.strip()):
-            value = Decimal(value)
-        if self.unit is None or not is_finite_number(value):
-            return ""
-        likely = _lookalike(value) or guess_unit(value)
-        return (
-            "" if likely == self.unit else f"; its size suggests the time unit {likely!r}, not {self.unit!r}"
-        )
-
-    def _read_datetime(self, moment: datetime) -> int:
-        if self.zone is not None and moment.tzinfo is None:
+    def _read_local(self, moment: datetime) -> int:
+        """A time that the clocks skipped is read with the offset from before."""
+        if moment.tzinfo is None:
+            if self.zone is None:
+                return datetime_micros(moment)
             moment = moment.replace(tzinfo=self.zone)
-            if moment.utcoffset() != moment.replace(fold=1).utcoffset():
-                if self._on_ambiguous is None:
-                    self._doubts.add("local_time")
-                else:
-                    self._on_ambiguous(moment)
+        if is_repeated(moment):
+            problem = RepeatedHour(
+                "bad_time",
+                f"the local time {moment:%Y-%m-%d %H:%M:%S} came twice in {moment.tzinfo}, as the clocks were"
+                " put back: write times with their offsets",
+            )
+            problem.earlier, problem.later = datetime_micros(moment), datetime_micros(moment.replace(fold=1))
+            raise problem
         return datetime_micros(moment)
+
+
+def is_repeated(moment: datetime) -> bool:
+    before, after = moment.utcoffset(), moment.replace(fold=1).utcoffset()
+    return before is not None and after is not None and before > after
 
 
 def read_seen_since(time: object) -> int | None:
@@ -170,10 +203,7 @@ def guess_unit(number: Any) -> str:
 
 
 def _lookalike(number: Any) -> str | None:
-    for unit, (least, most) in LOOKALIKES.items():
-        if least <= number <= most and number == int(number):
-            return unit
-    return None
+    return next((likely for likely, (least, most) in LOOKALIKES.items() if least <= number < most), None)
 
 
 def _check_format(time_format: str) -> None:

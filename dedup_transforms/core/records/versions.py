@@ -3,7 +3,7 @@
 import numbers
 import re
 from collections.abc import Iterable, Sequence
-from datetime import date, datetime
+from datetime import date, datetime, tzinfo
 from decimal import Decimal
 from typing import Any, Final
 
@@ -11,10 +11,12 @@ import ciso8601
 import numpy as np
 from numpy.typing import NDArray
 
-from dedup_transforms.core.errors import BadRecord, SettingError, SettingTypeError, brief
+from dedup_transforms.core.errors import BadRecord, Doubtful, SettingError, SettingTypeError, as_bad_record, brief, call
 from dedup_transforms.core.micros import datetime_micros, instant_nanos
+from dedup_transforms.core.records.expression import read_lsn
 from dedup_transforms.core.records.fields import MISSING, Field, Name, get_field
-from dedup_transforms.core.records.reading import Function, as_bad_record, is_field
+from dedup_transforms.core.records.reading import Function, is_field
+from dedup_transforms.core.records.times import is_repeated
 
 VERSION_FORMAT: Final = 1
 
@@ -41,7 +43,8 @@ _BLANKS: Final = " \t\r\n"
 class VersionReader:
     """Reads what `order_by` names. A list from a function or an expression counts as several parts."""
 
-    def __init__(self, order_by: OrderBy) -> None:
+    def __init__(self, order_by: OrderBy, allows_text: bool = False, zone: tzinfo | None = None) -> None:
+        self._allows_text, self._zone = allows_text, zone
         self.order_by: tuple[Field, ...] | Function
         if callable(order_by):
             self.order_by = order_by
@@ -55,18 +58,17 @@ class VersionReader:
         self.order_by = fields
 
     def read(self, record: Any) -> bytes:
-        """Raises BadRecord, and nothing else, for a record whose version can't be used."""
+        """Raises BadRecord for a record whose version can't be used."""
         source: Field | None = None
         try:
             if not isinstance(self.order_by, tuple):
-                return _encode_computed(self.order_by(record))
+                return self._encode(call(self.order_by, record), None)
             version = b""
             for source in self.order_by:
-                value = get_field(record, source)
-                version += encode_part(value) if isinstance(source, Name) else _encode_computed(value)
+                version += self._encode(get_field(record, source), source)
             return version
         except BadRecord as error:
-            if source is None:
+            if source is None or isinstance(error, Doubtful):
                 raise
             raise BadRecord(error.reason, f"{error.message}, in {source!r}") from None
         except Exception as error:
@@ -77,10 +79,50 @@ class VersionReader:
         order_by = repr(list(self.order_by)) if isinstance(self.order_by, tuple) else "a function"
         return {"order_by": order_by, "version_format": str(VERSION_FORMAT)}
 
+    def _encode(self, value: Any, source: Field | None) -> bytes:
+        if not isinstance(value, list | tuple) or isinstance(source, Name):
+            return self._encode_part(value, source)
+        if not value:
+            raise _blank("empty")
+        return b"".join(self._encode_part(part, source) for part in value)
+
+    def _encode_part(self, value: Any, source: Field | None) -> bytes:
+        part = encode_part(value)
+        if part[:1] == _TEXT and not self._allows_text:
+            raise _refuse_text(value, source)
+        if self._zone and part[:1] == _INSTANT:
+            moment = ciso8601.parse_datetime(value.strip(_BLANKS)) if isinstance(value, str) else value
+            is_local = isinstance(moment, datetime) and moment.tzinfo is None
+            if is_local and is_repeated(moment.replace(tzinfo=self._zone, fold=0)):
+                raise refuse_repeated_hour(value)
+        return part
+
+
+def refuse_repeated_hour(value: Any) -> Doubtful:
+    return Doubtful(
+        "bad_version",
+        f"the local time {brief(value)} came twice, as the clocks were put back, so it can't tell which record"
+        " is the latest: write times with their offsets, or order by another field",
+    )
+
+
+def _refuse_text(text: str, source: Field | None) -> Doubtful:
+    remedy = "Write it as one, or for the order of its letters give text_versions=True (--text-versions)"
+    if read_lsn(text.strip()) is not None:
+        name = source if isinstance(source, str) else "..."
+        remedy = (
+            f"For a position in PostgreSQL's log, give order_by=Expression(\"lsn({name})\")"
+            f" (--order-by 'lsn({name})')"
+        )
+    named = "" if source is None else f", in {source!r},"
+    return Doubtful(
+        "bad_version", f"the version {brief(text)}{named} is neither a number nor a time in ISO 8601. {remedy}"
+    )
+
 
 def time_version(micros: int) -> bytes:
     """The version of an event time. It equals that of the same instant in a field."""
-    return _encode_instant(int(micros) * 1000)
+    return encode_instant(int(micros) * 1000)
 
 
 def time_versions(micros: NDArray[np.int64]) -> list[bytes]:
@@ -116,10 +158,8 @@ def encode_part(value: Any) -> bytes:
         return _encode_number(Decimal(int(value)))
     if isinstance(value, date | np.datetime64) and value != value:
         raise _blank("NaT")
-    if isinstance(value, np.datetime64):
-        return _encode_text(str(np.datetime_as_string(value, "ns")))
     if (nanos := instant_nanos(value)) is not None:
-        return _encode_instant(nanos)
+        return encode_instant(nanos)
     if isinstance(value, date):
         return time_version(datetime_micros(datetime(value.year, value.month, value.day)))
     raise BadRecord(
@@ -142,20 +182,12 @@ def read_decimal(text: str) -> Decimal | None:
     return Decimal(text) if _DECIMAL.fullmatch(text) else None
 
 
-def _encode_computed(value: Any) -> bytes:
-    if not isinstance(value, list | tuple):
-        return encode_part(value)
-    if not value:
-        raise _blank("empty")
-    return encode_parts(value)
-
-
 def _encode_text(text: str) -> bytes:
     bare = str.strip(text, _BLANKS)
     if bare.isdigit() and bare.isascii() and len(bare) <= 40:
         return encode_part(int(bare))
     if (nanos := read_instant(bare)) is not None:
-        return _encode_instant(nanos)
+        return encode_instant(nanos)
     if (number := read_decimal(bare)) is not None:
         return _encode_number(number)
     if not bare:
@@ -181,7 +213,7 @@ def _encode_number(number: Decimal) -> bytes:
     return _NEGATIVE + size.translate(_INVERTED) if number.is_signed() else _POSITIVE + size
 
 
-def _encode_instant(nanos: int) -> bytes:
+def encode_instant(nanos: int) -> bytes:
     return _INSTANT + (nanos + _INSTANT_BIAS).to_bytes(9, "big")
 
 
