@@ -71,7 +71,9 @@ def add_rule_options(parser: argparse.ArgumentParser) -> None:
         "--allowed-lateness", metavar="DURATION", help="how far behind a record may be, such as 10s, 5m or 1d"
     )
     time.add_argument(
-        "--time-unit", metavar="UNIT", help="s, ms, us, ns, days, excel or ticks (default: by a number's size)"
+        "--time-unit",
+        metavar="UNIT",
+        help="s, ms, us, ns, days, excel or ticks (default: by a number's size)",
     )
     time.add_argument(
         "--time-format", metavar="FORMAT", help="a strptime format, such as '%%d/%%m/%%Y %%H:%%M'"
@@ -197,7 +199,9 @@ def naming_flags() -> Iterator[None]:
     try:
         yield
     except (SettingError, SettingTypeError) as error:
-        message = _CLASHES.get(error.settings) or error.reword(_as_flag, durations="a duration", content="--content")
+        message = _CLASHES.get(error.settings) or error.reword(
+            _as_flag, durations="a duration", content="--content"
+        )
         raise UsageError(message) from error
     except (ValueError, TypeError) as error:
         raise UsageError(str(error)) from error

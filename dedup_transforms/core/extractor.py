@@ -77,7 +77,9 @@ class Extractor:
         for position, time in zip(np.flatnonzero(unread).tolist(), known[unread].tolist(), strict=True):
             try:
                 record = records.record(position)
-                own = record if type(record) is Extracted else self.read_one(record, now, keys[position], time)
+                own = (
+                    record if type(record) is Extracted else self.read_one(record, now, keys[position], time)
+                )
                 if time == NEVER and not self._has_times:
                     raise self._refuse_stamp(int(times[position]))
                 found[position], keys[position] = own, own.key
@@ -96,9 +98,11 @@ class Extractor:
             rough = None
         if rough and self._settings.compares_by_default:  # the older state holds no digests
             rough = rough._replace(digest=exact.digest)
-        if rough and (rough.key, rough.digest) == (exact.key, exact.digest):
-            if self._is_ordered_by_time or rough.version == exact.version:
-                return rough if self._rounds else exact._replace(rounded=rough.time)
+        is_same = rough and (rough.key, rough.digest) == (exact.key, exact.digest)
+        if rough and is_same and (self._is_ordered_by_time or rough.version == exact.version):
+            if self._rounds:
+                return rough
+            return exact if rough.time == exact.time else exact._replace(rounded=rough.time)
         if self._rounds:
             raise Doubtful("bad_key" if not rough or rough.key != exact.key else "bad_payload", _ROUNDED)
         return exact._replace(rounded=NEVER)

@@ -16,7 +16,15 @@ NEVER: Final = -(2**63)
 """Minus infinity: the watermark before anything is known of it."""
 
 _DAY: Final = 86400 * 10**9
-NANOS_PER_UNIT: Final = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1, "days": _DAY, "excel": _DAY, "ticks": 100}
+NANOS_PER_UNIT: Final = {
+    "s": 10**9,
+    "ms": 10**6,
+    "us": 10**3,
+    "ns": 1,
+    "days": _DAY,
+    "excel": _DAY,
+    "ticks": 100,
+}
 
 _EPOCH: Final = datetime(1970, 1, 1, tzinfo=FixedZone.utc)
 _NAIVE_EPOCH: Final = datetime(1970, 1, 1)

@@ -78,7 +78,7 @@ class Settings:
     ) -> "Settings":
         """The arguments are those of `DeduplicateEvents` and `KeepLatest`, but for the last two.
 
-        `stamped` is whether records come with timestamps. Without `finds_conflicts`, `compare` has no default.
+        `stamped` says that records have timestamps. Without `finds_conflicts`, `compare` has no default.
         """
         is_by_place = keeps_latest and order_by is None and event_time is None and not stamped
         if keeps_latest:
@@ -98,7 +98,9 @@ class Settings:
             )
         if by_default := keeps_latest and finds_conflicts and compare is None and not is_by_place:
             compare = CONTENT
-        keys = None if key is NO_KEY else KeyReader(key, compare, ignore, allow_placeholders=allow_placeholders)
+        keys = (
+            None if key is NO_KEY else KeyReader(key, compare, ignore, allow_placeholders=allow_placeholders)
+        )
         rules = Rules.from_settings(allowed_lateness, lifetime, expiry, max_keys, compare is not None)
         reader = TimeReader(time_unit, time_format, timezone, strict=lifetime is not None)
         return cls(

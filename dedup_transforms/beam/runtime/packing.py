@@ -13,11 +13,14 @@ from numpy.typing import NDArray
 
 from dedup_transforms.beam.runtime.capture import Capture
 from dedup_transforms.beam.runtime.inputs import check_input, element_coder, has_schema
-from dedup_transforms.beam.runtime.internals import GLOBAL_ONCE, with_windowing
+from dedup_transforms.beam.runtime.internals import GLOBAL_ONCE, QuickDoFn, with_windowing
 from dedup_transforms.beam.runtime.reporting import error_row, report_invalid
 from dedup_transforms.core.errors import BadRecord
-from dedup_transforms.core.records.columns import Reading
+from dedup_transforms.core.extractor import Extractor, Reading
+from dedup_transforms.core.micros import NEVER
 from dedup_transforms.core.rules.ledger import rows_to_bytes
+from dedup_transforms.core.rules.rules import BUCKET
+from dedup_transforms.core.rules.table import TIME
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.bucket_gate import split_into_packs
@@ -29,7 +32,7 @@ _MOST_BYTES: Final = 16 << 20
 _BYTES_PER_RECORD: Final = 400  # what holding one costs besides its content, so this bounds their number too
 
 
-class Packer(beam.DoFn):
+class Packer(QuickDoFn):
     """Gives `(shard, encoded pack)` pairs and invalid rows, both in the global window."""
 
     label: str
@@ -47,6 +50,21 @@ class Packer(beam.DoFn):
     def encode_windows(self, windows: Any) -> bytes:
         return b"" if self._window_coder is None else bytes(self._window_coder.encode(windows))
 
+    def extractor(self) -> Extractor:
+        return Extractor(self.criteria, seeds=self.seed_floor is not None)
+
+    def split(self, reading: Reading) -> list[tuple[int, NDArray[np.intp]]]:
+        """The rows of each pack, with its shard. Those that older state reads otherwise go apart."""
+        parts = split_into_packs(reading.rows, self.shards, self.criteria.rules)
+        if not reading.earlier and not reading.rounded:
+            return parts
+        older = reading.times_with({**reading.earlier, **reading.rounded})
+        shift = np.where(older == NEVER, NEVER // BUCKET, older // BUCKET - reading.rows[:, TIME] // BUCKET)
+        kinds = shift * 2 + np.isin(reading.valid, list(reading.rounded))
+        return [
+            (shard, rows[kinds[rows] == kind]) for shard, rows in parts for kind in np.unique(kinds[rows])
+        ]
+
     def times_from(self, stamps: NDArray[np.int64]) -> NDArray[np.int64] | None:
         """The elements' timestamps as event times, if there is no other."""
         if self.criteria.times.event_time is not None:
@@ -55,8 +73,6 @@ class Packer(beam.DoFn):
         return np.where((stamps >= END_OF_TIME - TIMER_STEP) & self._bounded, 0, stamps)
 
     def warn_of_doubts(self, reading: Reading) -> None:
-        for topic, doubt in self.criteria.times.times.take_doubts().items():
-            warn(topic, "%s", doubt)
         if self.criteria.keys and self.criteria.keys.compares_nothing(reading.rows):
             warn("compare", "The fields of compare are all missing or null. Check their names.")
 
@@ -68,6 +84,12 @@ class Packer(beam.DoFn):
             items, stamp = [], START_OF_TIME
         rows = rows_to_bytes(reading.rows.take(chosen, axis=0))
         pack = Pack(rows, items, keys, self.seed_floor, versions=pick(reading.versions, chosen))
+        if reading.earlier or reading.rounded:
+            positions, times = reading.valid[chosen].tolist(), reading.rows[chosen, TIME].tolist()
+            if positions[0] in reading.rounded:
+                pack.rounded_times = [reading.rounded[position] for position in positions]
+            elif not reading.earlier.keys().isdisjoint(positions):
+                pack.earlier_times = list(map(reading.earlier.get, positions, times))
         return windowed_value.create((shard, encode(pack)), stamp, GLOBAL_ONCE)
 
     def invalid(self, element: Any, stamp: int, problem: BadRecord) -> Any:
@@ -129,13 +151,10 @@ class PackElements(Packer):
             yield self.pack(shard, reading, chosen, list(items), int(own_stamps.min()))
 
     def new_capture(self) -> Capture:
-        return Capture(self.criteria)
+        return Capture(self.criteria, seeds=self.seed_floor is not None)
 
     def read(self, capture: Capture, stamps: NDArray[np.int64] | None) -> Reading:
         return capture.read(stamps)
-
-    def split(self, reading: Reading) -> list[tuple[int, NDArray[np.intp]]]:
-        return split_into_packs(reading.rows, self.shards, self.criteria.rules)
 
     def _clear(self) -> None:
         self._capture = self.new_capture()

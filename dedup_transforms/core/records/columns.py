@@ -24,7 +24,7 @@ from dedup_transforms.core.records.spans import Spans
 from dedup_transforms.core.records.times import LOOKALIKES, TimeReader, guess_unit
 from dedup_transforms.core.records.versions import VersionReader, time_versions
 from dedup_transforms.core.rules.ledger import make_rows
-from dedup_transforms.core.rules.table import TIME, Rows
+from dedup_transforms.core.rules.table import TIME
 
 
 def read_columns(

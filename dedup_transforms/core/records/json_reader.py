@@ -122,7 +122,9 @@ class _Shape:
         if not all(name.isprintable() and not {*name} & {*'"\\'} for name in built):
             built = []
         self.slots = {name: f"member{serial}" for serial, name in enumerate(built)}
-        members = [(slot, Any, msgspec.field(default=MISSING, name=name)) for name, slot in self.slots.items()]
+        members = [
+            (slot, Any, msgspec.field(default=MISSING, name=name)) for name, slot in self.slots.items()
+        ]
         kind = msgspec.defstruct("Members", members, gc=False) if members else Any
         self.decoder = msgspec.json.Decoder(kind, float_hook=read_number)
         self.blank = self.decoder.decode(b"{}")

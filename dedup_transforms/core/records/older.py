@@ -25,7 +25,13 @@ class Edition(enum.Enum):
         return cls.CURRENT if _READING in names else cls.OLDER_EXACT if _EXACT in names else cls.OLDER_ROUNDED
 
     def describe(self) -> dict[str, str]:
-        return {_READING: "2"} if self is Edition.CURRENT else {_EXACT: "True"} if self is Edition.OLDER_EXACT else {}
+        return (
+            {_READING: "2"}
+            if self is Edition.CURRENT
+            else {_EXACT: "True"}
+            if self is Edition.OLDER_EXACT
+            else {}
+        )
 
 
 def continue_description(stored: Mapping[str, str], current: Mapping[str, str]) -> dict[str, str]:
@@ -39,7 +45,11 @@ def continue_description(stored: Mapping[str, str], current: Mapping[str, str]) 
         return {name: value for name, value in description.items() if _plain(name) not in names}
 
     check_settings(less(stored, free), less(current, free))
-    return dict(current) if edition is Edition.CURRENT else less(current, [_EXACT, _READING]) | edition.describe()
+    return (
+        dict(current)
+        if edition is Edition.CURRENT
+        else less(current, [_EXACT, _READING]) | edition.describe()
+    )
 
 
 def _plain(name: str) -> str:

@@ -152,8 +152,8 @@ class TimeReader:
             kind = "format" if "%" in likely else "unit"
             raise Doubtful(
                 "bad_time",
-                f'the time {number} looks like one for time_{kind}="{likely}" (--time-{kind} {likely}), but by'
-                f' its size is one for time_unit="{unit}": give whichever is right',
+                f'the time {number} looks like one for time_{kind}="{likely}" (--time-{kind} {likely}), but'
+                f' by its size is one for time_unit="{unit}": give whichever is right',
             )
         micros = number_micros(number, unit)
         if not EARLIEST <= micros <= LATEST:

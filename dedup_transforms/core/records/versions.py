@@ -11,7 +11,15 @@ import ciso8601
 import numpy as np
 from numpy.typing import NDArray
 
-from dedup_transforms.core.errors import BadRecord, Doubtful, SettingError, SettingTypeError, as_bad_record, brief, call
+from dedup_transforms.core.errors import (
+    BadRecord,
+    Doubtful,
+    SettingError,
+    SettingTypeError,
+    as_bad_record,
+    brief,
+    call,
+)
 from dedup_transforms.core.micros import datetime_micros, instant_nanos
 from dedup_transforms.core.records.expression import read_lsn
 from dedup_transforms.core.records.fields import MISSING, Field, Name, get_field
@@ -101,8 +109,8 @@ class VersionReader:
 def refuse_repeated_hour(value: Any) -> Doubtful:
     return Doubtful(
         "bad_version",
-        f"the local time {brief(value)} came twice, as the clocks were put back, so it can't tell which record"
-        " is the latest: write times with their offsets, or order by another field",
+        f"the local time {brief(value)} came twice, as the clocks were put back, so it can't tell which"
+        " record is the latest: write times with their offsets, or order by another field",
     )
 
 
@@ -111,12 +119,13 @@ def _refuse_text(text: str, source: Field | None) -> Doubtful:
     if read_lsn(text.strip()) is not None:
         name = source if isinstance(source, str) else "..."
         remedy = (
-            f"For a position in PostgreSQL's log, give order_by=Expression(\"lsn({name})\")"
+            f'For a position in PostgreSQL\'s log, give order_by=Expression("lsn({name})")'
             f" (--order-by 'lsn({name})')"
         )
     named = "" if source is None else f", in {source!r},"
     return Doubtful(
-        "bad_version", f"the version {brief(text)}{named} is neither a number nor a time in ISO 8601. {remedy}"
+        "bad_version",
+        f"the version {brief(text)}{named} is neither a number nor a time in ISO 8601. {remedy}",
     )
 
 

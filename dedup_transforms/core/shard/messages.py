@@ -40,6 +40,10 @@ class Pack(msgspec.Struct, omit_defaults=True):
     """Encoded versions, where the latest is kept."""
     watermark: int = NEVER
     """A source that makes the packs itself says how far it had come, and they are judged by at least that."""
+    earlier_times: list[int] = []
+    """For older state: the rows' times, if a local time in a repeated hour is its earlier instant."""
+    rounded_times: list[int] = []
+    """For older state that rounds numbers: the rows' times, or all NEVER if it would misread more."""
 
 
 class KeyPack(msgspec.Struct, array_like=True):

@@ -7,6 +7,7 @@ from typing import Any, Final, Protocol
 import msgspec
 
 from dedup_transforms.core.micros import NEVER
+from dedup_transforms.core.records.older import continue_description
 from dedup_transforms.core.rules.rules import Rules
 from dedup_transforms.core.shard.effects import Effect
 from dedup_transforms.core.shard.ladder import END_OF_TIME, Progress
@@ -80,7 +81,7 @@ def open_header(stored: bytes, settings: Mapping[str, str]) -> ShardHeader:
     if version not in _FORMATS_READ:
         check_settings({"the state format": str(version)}, {"the state format": str(STATE_FORMAT)})
     header = msgspec.json.decode(stored, type=ShardHeader)
-    check_settings(header.settings, settings)
+    header.settings = continue_description(header.settings, settings)
     header.format = STATE_FORMAT
     return header
 
