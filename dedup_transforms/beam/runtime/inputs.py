@@ -1,7 +1,8 @@
 """What a transform's input and its runner mean for it: what is refused when the pipeline is built."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, get_args
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import TypeOptions
@@ -70,15 +71,26 @@ def check_input(source: beam.PCollection) -> None:
 
 def check_content(source: beam.PCollection) -> None:
     """For a transform that takes its elements' `CONTENT`, of which a class's name is part."""
-    kind = getattr(source.element_type, "user_type", source.element_type)
-    if has_schema(source) and isinstance(kind, type) and not kind.__name__.startswith("BeamSchema_"):
-        LOGGER.warning(
-            "CONTENT includes the class's name, and RowCoder can turn a %s into a class of its own in a"
-            " shuffle. The same record then has another content, depending on its route, and a redelivery"
-            " may be missed. Name the fields, or give parse=%s. Either changes stored keys.",
-            kind.__name__,
-            "vars" if dataclasses.is_dataclass(kind) else "lambda record: record._asdict()",
+    for kind in _renamed_classes(source.element_type):
+        raise SettingError(
+            "CONTENT includes the class's name, and in a shuffle Beam's RowCoder can turn a $kind into a"
+            " class of its own, so a redelivery could be missed. Name the fields, or give a $parse that makes"
+            " dicts, such as $example. A job that has saved state keeps its keys only with"
+            " $parse=lambda record: record, and the same steps before it",
+            kind=kind.__name__,
+            example="dataclasses.asdict" if dataclasses.is_dataclass(kind) else f"{kind.__name__}._asdict",
         )
+
+
+def _renamed_classes(kind: Any, is_in_row: bool = False) -> Iterator[type]:
+    if (fields := _fields_of(kind)) is None:
+        for part in get_args(convert_to_python_type(kind)):
+            yield from _renamed_classes(part, is_in_row)
+    elif is_in_row or isinstance(beam.coders.registry.get_coder(kind), beam.coders.RowCoder):
+        if not (own := getattr(kind, "user_type", kind)).__name__.startswith("BeamSchema_"):
+            yield own
+        for part in fields.values():
+            yield from _renamed_classes(part, True)
 
 
 def check_fields(source: beam.PCollection, parse: Function | None, **settings: object) -> None:

@@ -1,6 +1,7 @@
-"""Inputs that could make a transform lose a record or double one: each is handled, refused or warned of."""
+"""Inputs that could make a transform lose a record or double one: each is handled or refused."""
 
 import json
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -11,7 +12,14 @@ from apache_beam.testing.test_stream import TestStream
 from apache_beam.transforms.window import FixedWindows, IntervalWindow, TimestampedValue, WindowFn
 from google.protobuf import type_pb2
 
-from dedup_transforms import CONTENT, DeduplicateBatches, DeduplicateEvents, DeduplicateSimilar, SplitLate
+from dedup_transforms import (
+    CONTENT,
+    DeduplicateBatches,
+    DeduplicateEvents,
+    DeduplicateSimilar,
+    KeepLatest,
+    SplitLate,
+)
 from dedup_transforms.beam.runtime import packing
 from tests.beam.runners import Runner
 
@@ -98,9 +106,7 @@ class TwoWindows(FixedWindows):
     ("kind", "elements"),
     [(DeduplicateEvents, [{"id": "a"}, {"id": None}]), (DeduplicateBatches, [pa.table({"id": ["a", None]})])],
 )
-def test_an_element_in_two_windows_takes_one_output_and_keeps_both(
-    runner, monkeypatch, caplog, kind, elements
-):
+def test_an_element_in_two_windows_takes_one_output_and_keeps_both(runner, monkeypatch, kind, elements):
     monkeypatch.setattr(packing, "_MOST_BYTES", 0)  # so that packs leave before the bundle's end
 
     def build(pipeline):
@@ -111,7 +117,12 @@ def test_an_element_in_two_windows_takes_one_output_and_keeps_both(
 
     found = {name: sorted(windows) for name, windows in runner.run(build).items()}
     assert found == {"unique": ["[0.0, 10.0)", "[5.0, 20.0)"], "invalid": ["GlobalWindow"]}
-    assert "If TwoWindows can put an element in several windows" in caplog.text
+
+
+def test_a_step_that_could_copy_an_element_for_each_window_is_refused():
+    windowed = beam.Pipeline() | beam.Create([{}]) | beam.WindowInto(TwoWindows(10))
+    with pytest.raises(ValueError, match="TwoWindows may put an element in several windows"):
+        windowed | beam.Reshuffle() | DeduplicateEvents("id")
 
 
 class Order(NamedTuple):
@@ -124,26 +135,55 @@ class BeamSchema_1(NamedTuple):
     id: str
 
 
+class Pickled(NamedTuple):
+    id: str
+
+
+@dataclass
+class Refund:
+    id: str
+
+
 beam.coders.registry.register_coder(Order, beam.coders.RowCoder)
+beam.coders.registry.register_coder(Refund, beam.coders.RowCoder)
 
 
 @pytest.mark.parametrize(
-    ("source", "settings", "warns"),
+    ("source", "settings", "renamed"),
     [
-        (beam.Map(Order).with_output_types(Order), {"key": CONTENT}, True),
-        (beam.Map(Order).with_output_types(Order), {"key": "id", "compare": CONTENT}, True),
-        (beam.Map(Order).with_output_types(Order), {"key": "id"}, False),
-        (beam.Map(Order).with_output_types(Order), {"key": CONTENT, "parse": Order._asdict}, False),
-        (beam.Select(id=str), {"key": CONTENT}, False),
+        (beam.Map(Order), {"key": CONTENT}, "Order"),
+        (beam.Map(Order), {"key": "id", "compare": CONTENT}, "Order"),
+        (
+            beam.Map(lambda key: (key, Order(key))).with_output_types(tuple[str, Order]),
+            {"key": CONTENT},
+            "Order",
+        ),
+        (beam.Map(lambda key: beam.Row(inner=Pickled(key))), {"key": CONTENT}, "Pickled"),
+        (beam.Map(Refund), {"key": CONTENT}, "Refund"),
+        (beam.Map(Order), {"key": "id"}, None),
+        (beam.Map(Order), {"key": CONTENT, "parse": Order._asdict}, None),
+        (beam.Map(Pickled), {"key": CONTENT}, None),
+        (beam.Select(id=str), {"key": CONTENT}, None),
     ],
 )
-def test_the_content_of_a_class_that_a_shuffle_renames_is_warned_of(caplog, source, settings, warns):
-    beam.Pipeline() | beam.Create(["a"]) | source | DeduplicateEvents(**settings)
-    assert ("_asdict()" in caplog.text) == warns
+def test_the_content_of_a_class_that_a_shuffle_renames_is_refused(source, settings, renamed):
+    def build(pipeline):
+        made = pipeline | beam.Create(["a"]) | source
+        return (made, made | beam.Reshuffle()) | beam.Flatten() | DeduplicateEvents(**settings)
+
+    if renamed:
+        with pytest.raises(ValueError, match=f"can turn a {renamed} into a class of its own"):
+            FN_API.run(build)
+    else:
+        assert {name: len(rows) for name, rows in FN_API.run(build).items()} == {"unique": 1, "duplicates": 1}
+
+
+def test_a_renamed_class_is_no_conflict_of_versions():
+    both = beam.FlatMap(lambda key: [Order(key), BeamSchema_1(key)])
+    assert set(FN_API.batch(both | KeepLatest("id", order_by="id"), ["1"])) == {"latest", "duplicates"}
 
 
 def test_the_remedy_gives_both_classes_one_content():
-
     both = beam.FlatMap(lambda key: [Order(key), BeamSchema_1(key)])
     assert len(FN_API.batch(both | DeduplicateEvents(CONTENT), ["a"])["unique"]) == 2
     remedied = DeduplicateEvents(CONTENT, parse=lambda record: record._asdict())
