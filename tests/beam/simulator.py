@@ -7,9 +7,9 @@ from collections import defaultdict
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.utils.timestamp import Timestamp
 
-from dedup_transforms.beam.runtime.bucket_fn import PAGES, BucketFn
 from dedup_transforms.beam.runtime.cache import _cache_of
-from dedup_transforms.beam.runtime.key_fn import KeyFn
+from dedup_transforms.beam.runtime.layouts.by_time import PAGES, BucketFn
+from dedup_transforms.beam.runtime.layouts.per_key import KeyFn
 from dedup_transforms.beam.runtime.shard_fn import ShardFn
 from dedup_transforms.core.records.keys import encode_key, fingerprint
 from dedup_transforms.core.records.versions import encode_part

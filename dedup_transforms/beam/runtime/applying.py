@@ -12,13 +12,6 @@ from dedup_transforms.core.shard import effects, names
 from dedup_transforms.log import warn
 
 
-class LocalState(list[bytes]):
-    """Stands in for a bag, where a grouping has brought all of a key's messages together."""
-
-    add = list.append
-    read = list.copy
-
-
 def apply(wanted: Iterable[effects.Effect], states: Mapping[str, Any], timers: Any) -> Iterator[Any]:
     for effect in wanted:
         match effect:

@@ -5,8 +5,8 @@ from typing import Any
 
 import apache_beam as beam
 
+from dedup_transforms.beam.runtime.grouping import group_packs
 from dedup_transforms.beam.runtime.internals import with_windowing
-from dedup_transforms.beam.runtime.ordering import group_packs
 from dedup_transforms.beam.runtime.packing import Packer, run_packer
 from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.errors import SettingError, SettingTypeError

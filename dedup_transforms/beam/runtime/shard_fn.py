@@ -100,9 +100,12 @@ class ShardFn(QuickDoFn):
 
 
 def run_shards(
-    packs: beam.PCollection, machine: ShardMachine, greets: bool = True, seeds: beam.PCollection | None = None
+    packs: beam.PCollection,
+    machine: ShardMachine,
+    seeds: beam.PCollection | None = None,
+    is_fed: bool = False,
 ) -> tuple[beam.PCollection, beam.PCollection]:
-    """Returns the judged packs and the second output. Without `greets`, the greetings are among the packs."""
+    """Returns the judged packs and the second output. A feed's packs include the greetings."""
     # Prism splits a slow bundle even of a stateful step, and both halves then read the same state.
     packs.pipeline.options.view_as(DebugOptions).add_experiment("prism_disable_sdf_split")
     if machine.ladder and runs_on_flink(packs):
@@ -111,7 +114,7 @@ def run_shards(
     if seeds is not None:
         machine = dataclasses.replace(machine, is_seeded=True)
         others.append(seeds)
-    if machine.ladder and greets:
+    if machine.ladder and not is_fed:
         # So that a shard knows the watermark before its first record: a key never seen can be late too.
         others.append(
             packs.pipeline

@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 from datetime import datetime, tzinfo
 from functools import partial
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Final, Literal, TypeAlias
 
 import apache_beam as beam
 from apache_beam.transforms.window import WindowFn
 
 from dedup_transforms.beam.runtime.cache import worker_cache
+from dedup_transforms.beam.runtime.explain import run_matches
 from dedup_transforms.beam.runtime.feed import feed_of
+from dedup_transforms.beam.runtime.grouping import ContentRank, GroupJudge, count_groups, run_in_order
 from dedup_transforms.beam.runtime.inputs import check_content, check_fields, ladder_for
 from dedup_transforms.beam.runtime.internals import current_label
-from dedup_transforms.beam.runtime.layouts import Layout
-from dedup_transforms.beam.runtime.matching import run_matches
-from dedup_transforms.beam.runtime.ordering import ContentRank, GroupJudge, count_groups, run_in_order
+from dedup_transforms.beam.runtime.layouts.by_time import ByTime
+from dedup_transforms.beam.runtime.layouts.layout import Layout
+from dedup_transforms.beam.runtime.layouts.per_key import PerKey
+from dedup_transforms.beam.runtime.layouts.sharded import Sharded
 from dedup_transforms.beam.runtime.packing import PackElements, Packer, run_packer
 from dedup_transforms.beam.runtime.seeding import PackSeeds, seed_floor
 from dedup_transforms.beam.runtime.unpacking import OUTPUTS, Outputs, Unpack, run_unpackers
@@ -25,17 +28,21 @@ from dedup_transforms.beam.runtime.watching import (
     warn_of_later_windows,
 )
 from dedup_transforms.beam.runtime.windowing import Windower
-from dedup_transforms.core.errors import SettingError
+from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.core.micros import NEVER, DurationLike, show_duration
 from dedup_transforms.core.records.fields import Field
 from dedup_transforms.core.records.keys import CONTENT
 from dedup_transforms.core.records.reading import Function, Selector
-from dedup_transforms.core.rules.rules import UNIQUE, Expiry
+from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, MAX_SHARDS, UNIQUE, Expiry, check_count
 from dedup_transforms.core.settings import Settings, cap_warning
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.sorting import judge_in_order
 from dedup_transforms.log import LOGGER
+
+_LAYOUTS: Final = (Sharded, ByTime, PerKey)
+# Each shard gets an equal part of the cap, and small parts would fill unevenly.
+_SMALLEST_SHARD_CAP: Final = 10_000
 
 
 class DeduplicateOutputs(Outputs):
@@ -163,8 +170,8 @@ class DeduplicateEvents(beam.PTransform):
             max_keys=max_keys,
             compare=compare,
         )
-        self._layout = Layout.from_settings(layout, criteria, shards, explain)
-        criteria = self._criteria = self._layout.criteria
+        self._layout = _choose_layout(layout, criteria, shards, explain)
+        criteria = self._criteria = self._layout.settings
         self._ladder = Ladder.from_settings(resolution, criteria.times.max_future)
         self._lateness = None if allowed_lateness is None else criteria.rules.lateness
         self._seen, self._seed_floor = seen, seed_floor(seen, seen_since, criteria)
@@ -209,10 +216,7 @@ class DeduplicateEvents(beam.PTransform):
                     "$seen is not available where ReadKafka feeds the transform directly: WriteKafkaOnce"
                     " rebuilds the keys from its own topics"
                 )
-            judge = partial(layout.judge, ladder=ladder, greets=False)
-            return self.Outputs(
-                feed.deduplicate(self._criteria, layout.shards, layout.sends_keys, judge, layout.explains)
-            )
+            return self.Outputs(layout.judge_feed(feed, ladder))
         if self._seen is not None and ladder and self._seed_floor == NEVER:
             raise SettingError(
                 "the input is unbounded: give $event_time, and $seen_since, the event time from which $seen"
@@ -227,7 +231,7 @@ class DeduplicateEvents(beam.PTransform):
         if self._is_deterministic:
             judged = run_in_order(packs, seeds, self._judge_in_order(source))
         else:
-            judged = layout.judge(packs, ladder, greets=True, seeds=seeds)
+            judged = layout.judge(packs, ladder, seeds)
         outputs = self.Outputs(run_unpackers(judged, source, OUTPUTS, self._unpack), invalid=invalid)
         if layout.explains:
             outputs[names.MATCHES] = run_matches(judged, source, self._criteria, self._unpack)
@@ -252,3 +256,26 @@ class DeduplicateEvents(beam.PTransform):
             "shards": self._layout.shards,
             "max_keys": str(self._criteria.rules.max_keys),
         }
+
+
+def _choose_layout(name: str, settings: Settings, shards: int | None, explains: bool) -> Layout:
+    kind = next((kind for kind in _LAYOUTS if kind.name == name), None)
+    if kind is None:
+        raise SettingError('$layout must be "sharded", "by_time" or "per_key", not $value', value=brief(name))
+    max_keys = settings.rules.max_keys
+    if kind is not Sharded and max_keys is not None:
+        raise SettingError('$max_keys caps the memory of $layout="sharded": leave one of the two out')
+    return kind(
+        settings.by_time() if kind is ByTime else settings, _choose_shards(shards, max_keys), explains
+    )
+
+
+def _choose_shards(shards: int | None, max_keys: int | None) -> int:
+    if shards is None:
+        if max_keys is None:
+            return DEFAULT_SHARDS
+        return min(max(max_keys // _SMALLEST_SHARD_CAP, 1), DEFAULT_SHARDS)
+    check_count(shards, "shards", MAX_SHARDS)
+    if max_keys is not None and max_keys < shards:
+        raise SettingError(f"$max_keys is shared among the shards, so it must be at least $shards ({shards})")
+    return shards

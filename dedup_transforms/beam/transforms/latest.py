@@ -6,10 +6,11 @@ from typing import Any, Final, TypeAlias
 
 import apache_beam as beam
 
+from dedup_transforms.beam.runtime.bounded_latest import run_winners
 from dedup_transforms.beam.runtime.cache import worker_cache
 from dedup_transforms.beam.runtime.feed import feed_of
+from dedup_transforms.beam.runtime.grouping import count_groups
 from dedup_transforms.beam.runtime.inputs import check_content, check_fields, ladder_for
-from dedup_transforms.beam.runtime.ordering import count_groups
 from dedup_transforms.beam.runtime.packing import PackElements, run_packer
 from dedup_transforms.beam.runtime.shard_fn import run_shards
 from dedup_transforms.beam.runtime.unpacking import Outputs, run_unpackers
@@ -19,7 +20,6 @@ from dedup_transforms.beam.runtime.watching import (
     warn_if_unread,
     warn_of_later_windows,
 )
-from dedup_transforms.beam.runtime.winning import run_winners
 from dedup_transforms.core.errors import SettingError
 from dedup_transforms.core.micros import DurationLike, show_duration
 from dedup_transforms.core.records.fields import Field
@@ -172,7 +172,7 @@ class KeepLatest(beam.PTransform):
     def _judge(self, packs: beam.PCollection, is_fed: bool) -> beam.PCollection:
         holder = LedgerHolder(self._criteria.rules, Reports(changes=is_fed), names.JUDGE_VERSIONS)
         machine = ShardMachine(holder, self._ladder, self._shards, self._stored_settings)
-        return run_shards(packs, machine, greets=not is_fed)[0]
+        return run_shards(packs, machine, is_fed=is_fed)[0]
 
     def display_data(self) -> dict[str, Any]:
         return {

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from dedup_transforms import DeduplicateEvents
-from dedup_transforms.beam.runtime.bucket_fn import PAGES
+from dedup_transforms.beam.runtime.layouts.by_time import PAGES
 from dedup_transforms.core.micros import SECOND
 from dedup_transforms.core.rules.rules import Rules
 from dedup_transforms.core.shard import bucket, page_cache

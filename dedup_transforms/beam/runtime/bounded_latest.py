@@ -7,7 +7,7 @@ from typing import Any
 import apache_beam as beam
 
 from dedup_transforms.beam.runtime.applying import apply
-from dedup_transforms.beam.runtime.ordering import ContentRank, run_in_order
+from dedup_transforms.beam.runtime.grouping import ContentRank, run_in_order
 from dedup_transforms.beam.runtime.unpacking import Unpack
 from dedup_transforms.core.rules.rules import UNIQUE, Rules
 from dedup_transforms.core.settings import Settings

@@ -1,21 +1,43 @@
-"""The per-key layout's second stateful DoFn: a shell around `core.shard.cell`."""
+"""The per-key layout: a gate decides what is late, and then each key has one cell and one timer."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Final
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.coders import BytesCoder
 from apache_beam.transforms import userstate
 
-from dedup_transforms.beam.runtime.applying import LocalState, apply
-from dedup_transforms.beam.runtime.internals import QuickDoFn
+from dedup_transforms.beam.runtime.applying import apply
+from dedup_transforms.beam.runtime.inputs import may_be_bundle_based
+from dedup_transforms.beam.runtime.layouts.layout import Layout
+from dedup_transforms.beam.runtime.layouts.two_stage import LocalState, SecondStageFn, run_two_stages
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.cell import CellKeeper
+from dedup_transforms.core.shard.gate import Gate
+from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.messages import decode_key_pack
 
 
-class KeyFn(QuickDoFn):
-    label: Final = names.JUDGE_KEYS
+class PerKey(Layout):
+    name = "per_key"
+    sends_keys = True
+
+    def judge(
+        self,
+        packs: beam.PCollection,
+        ladder: Ladder | None,
+        seeds: beam.PCollection | None = None,
+        is_fed: bool = False,
+    ) -> beam.PCollection:
+        rules = self.settings.rules
+        # That runner's timers don't hold back the watermark downstream.
+        gate = Gate(rules, always_pins=ladder is not None and may_be_bundle_based(packs))
+        keys = KeyFn(CellKeeper(rules, ladder, self._reports(is_fed)))
+        return run_two_stages(packs, self._machine(gate, ladder), keys, seeds, is_fed)
+
+
+class KeyFn(SecondStageFn):
+    label = names.JUDGE_KEYS
     # A bag, because writing a value state costs a request to clear it as well, even for a new key.
     CELL = userstate.BagStateSpec(names.CELL_STATE, BytesCoder())
     RELEASE = userstate.TimerSpec(names.RELEASE_TIMER, beam.TimeDomain.WATERMARK)

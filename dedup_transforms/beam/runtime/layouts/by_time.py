@@ -1,4 +1,4 @@
-"""The second stateful DoFn of the layout by time: a shell around `core.shard.bucket`."""
+"""The layout by time: a gate decides what is late, and then each bucket of event time holds its keys."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,19 +8,41 @@ import apache_beam as beam
 from apache_beam.coders import BytesCoder
 from apache_beam.transforms import userstate
 
-from dedup_transforms.beam.runtime.applying import LocalState, apply
-from dedup_transforms.beam.runtime.internals import QuickDoFn
+from dedup_transforms.beam.runtime.applying import apply
+from dedup_transforms.beam.runtime.layouts.layout import Layout
+from dedup_transforms.beam.runtime.layouts.two_stage import LocalState, SecondStageFn, run_two_stages
 from dedup_transforms.beam.runtime.shard_fn import with_spare_bags
+from dedup_transforms.core.micros import show_duration
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.bucket import BucketKeeper, BucketState
+from dedup_transforms.core.shard.bucket_gate import BucketGate
+from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.messages import decode_bucket_pack
 from dedup_transforms.core.shard.page_cache import PageCache
 
 PAGES: Final = PageCache()
 
 
-class BucketFn(QuickDoFn):
-    label: Final = names.JUDGE_BUCKETS
+class ByTime(Layout):
+    name = "by_time"
+
+    def judge(
+        self,
+        packs: beam.PCollection,
+        ladder: Ladder | None,
+        seeds: beam.PCollection | None = None,
+        is_fed: bool = False,
+    ) -> beam.PCollection:
+        rules = self.settings.rules
+        buckets = BucketFn(BucketKeeper(rules, self._reports(is_fed)))
+        return run_two_stages(packs, self._machine(BucketGate(rules), ladder), buckets, seeds, is_fed)
+
+    def describe(self) -> dict[str, str]:
+        return {**super().describe(), "the span of a bucket": show_duration(self.settings.rules.bucket)}
+
+
+class BucketFn(SecondStageFn):
+    label = names.JUDGE_BUCKETS
     DIRECTORY = userstate.BagStateSpec(names.DIRECTORY_STATE, BytesCoder())
     RELEASE = userstate.TimerSpec(names.RELEASE_TIMER, beam.TimeDomain.WATERMARK)
 
