@@ -15,14 +15,14 @@ from dedup_transforms.core.records.keys import encode_key, fingerprint
 from dedup_transforms.core.records.versions import encode_part
 from dedup_transforms.core.rules.ledger import make_rows, rows_to_bytes
 from dedup_transforms.core.rules.rules import Verdict
-from dedup_transforms.core.shard.bucket import BucketKeeper
-from dedup_transforms.core.shard.bucket_gate import BucketGate, split_into_packs
-from dedup_transforms.core.shard.cell import CellKeeper
-from dedup_transforms.core.shard.gate import Gate
-from dedup_transforms.core.shard.holders import LedgerHolder
+from dedup_transforms.core.shard.by_time.bucket import BucketKeeper
+from dedup_transforms.core.shard.by_time.gate import BucketGate
 from dedup_transforms.core.shard.machine import ShardMachine
-from dedup_transforms.core.shard.messages import Pack, encode
+from dedup_transforms.core.shard.messages import Pack, encode, split_into_packs
 from dedup_transforms.core.shard.names import SPARE_BAGS
+from dedup_transforms.core.shard.per_key.cell import CellKeeper
+from dedup_transforms.core.shard.per_key.gate import Gate
+from dedup_transforms.core.shard.stores import LedgerStore
 
 FAR = 4_000_000_000 * 10**6
 
@@ -94,10 +94,10 @@ class Job:
 
     def holder(self, rules):
         if self.layout == "latest":
-            return LedgerHolder(rules)
+            return LedgerStore(rules)
         if self.layout == "by_time":
             return BucketGate(rules)
-        return Gate(rules, always_pins=not self.holds) if self.layout == "per_key" else LedgerHolder(rules)
+        return Gate(rules, always_pins=not self.holds) if self.layout == "per_key" else LedgerStore(rules)
 
     def checkpoint(self):
         return copy.deepcopy((self.shards, self.keys, self.outputs, self.downstream))

@@ -8,14 +8,14 @@ from uuid import uuid4
 
 from cachetools import LRUCache
 
-from dedup_transforms.core.shard.state import Copy
+from dedup_transforms.core.shard.state import CachedState
 from dedup_transforms.log import warn
 
 SIZE_VARIABLE: Final = "DEDUP_TRANSFORMS_CACHE_MB"
 _EMPTY_COPY_BYTES: Final = 4096
 
 
-class CopyCache:
+class StateCache:
     """Holds copies under the tokens that their shards keep in state.
 
     A token is a name for the shard and a random part that is new at every change. A copy is taken out
@@ -25,14 +25,14 @@ class CopyCache:
 
     def __init__(self, megabytes: int) -> None:
         self._lock = threading.Lock()
-        self._by_shard: LRUCache[str, tuple[str, Copy]] = LRUCache(megabytes << 20, _size)
+        self._by_shard: LRUCache[str, tuple[str, CachedState]] = LRUCache(megabytes << 20, _size)
 
-    def take(self, token: str) -> Copy | None:
+    def take(self, token: str) -> CachedState | None:
         with self._lock:
             held_token, copy = self._by_shard.pop(token.partition("/")[0], ("", None))
         return copy if held_token == token else None
 
-    def put(self, old_token: str, copy: Copy) -> str:
+    def put(self, old_token: str, copy: CachedState) -> str:
         """Returns the new token."""
         name = old_token.partition("/")[0] or uuid4().hex
         token, held = f"{name}/{uuid4().hex}", self._by_shard
@@ -51,16 +51,16 @@ class CopyCache:
         return token
 
 
-def _size(entry: tuple[str, Copy]) -> int:
+def _size(entry: tuple[str, CachedState]) -> int:
     return entry[1].nbytes + _EMPTY_COPY_BYTES
 
 
-def worker_cache() -> CopyCache:
+def worker_cache() -> StateCache:
     return _cache_of(os.environ.get(SIZE_VARIABLE, "1024"))
 
 
 @cache
-def _cache_of(megabytes: str) -> CopyCache:
+def _cache_of(megabytes: str) -> StateCache:
     if not megabytes.isdecimal():
         raise ValueError(f"{SIZE_VARIABLE} must be a whole number of megabytes, not {megabytes!r}")
-    return CopyCache(int(megabytes))
+    return StateCache(int(megabytes))

@@ -20,7 +20,7 @@ from dedup_transforms.beam.runtime.internals import (
     steps_after,
     steps_before,
 )
-from dedup_transforms.beam.runtime.packing import Packer
+from dedup_transforms.beam.runtime.packing import PackFn
 from dedup_transforms.beam.runtime.unpacking import Outputs
 from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.core.micros import SECOND, show_duration
@@ -132,7 +132,7 @@ def _check_groupings(outputs: list[beam.PCollection], needed: float, advice: str
 
 def _judges_anew(step: Any) -> bool:
     """Another of these transforms, which checks what follows it."""
-    return isinstance(step.transform, beam.ParDo) and isinstance(step.transform.fn, Packer)
+    return isinstance(step.transform, beam.ParDo) and isinstance(step.transform.fn, PackFn)
 
 
 def _drops_from_closed_windows(step: Any) -> bool:

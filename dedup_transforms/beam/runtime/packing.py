@@ -23,16 +23,15 @@ from dedup_transforms.core.rules.rules import BUCKET
 from dedup_transforms.core.rules.table import TIME
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
-from dedup_transforms.core.shard.bucket_gate import split_into_packs
 from dedup_transforms.core.shard.ladder import END_OF_TIME, START_OF_TIME, TIMER_STEP
-from dedup_transforms.core.shard.messages import Item, Pack, encode, pick
+from dedup_transforms.core.shard.messages import Item, Pack, encode, pick, split_into_packs
 from dedup_transforms.log import warn
 
 _MOST_BYTES: Final = 16 << 20
 _BYTES_PER_RECORD: Final = 400  # what holding one costs besides its content, so this bounds their number too
 
 
-class Packer(QuickDoFn):
+class PackFn(QuickDoFn):
     """Gives `(shard, encoded pack)` pairs and invalid rows, both in the global window."""
 
     label: str
@@ -103,7 +102,7 @@ class Packer(QuickDoFn):
         return beam.pvalue.TaggedOutput(names.INVALID_TAG, windowed_value.create(row, stamp, GLOBAL_ONCE))
 
 
-class PackElements(Packer):
+class PackElements(PackFn):
     """Gathers the elements of a bundle, a bounded number at a time, and reads them in bulk."""
 
     label = names.PACK_ELEMENTS
@@ -171,7 +170,7 @@ def windows_coder(windowing: beam.Windowing) -> beam.coders.Coder | None:
     return beam.coders.TupleSequenceCoder(windowing.windowfn.get_window_coder())
 
 
-def run_packer(source: beam.PCollection, packer: Packer) -> tuple[beam.PCollection, beam.PCollection]:
+def run_packer(source: beam.PCollection, packer: PackFn) -> tuple[beam.PCollection, beam.PCollection]:
     """Returns the packs and the invalid rows."""
     step = beam.ParDo(packer).with_output_types(Any)
     step.label = packer.label

@@ -7,7 +7,7 @@ import apache_beam as beam
 
 from dedup_transforms.beam.runtime.grouping import group_packs
 from dedup_transforms.beam.runtime.internals import with_windowing
-from dedup_transforms.beam.runtime.packing import Packer, run_packer
+from dedup_transforms.beam.runtime.packing import PackFn, run_packer
 from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.errors import SettingError, SettingTypeError
 from dedup_transforms.core.micros import NEVER
@@ -32,7 +32,7 @@ def seed_floor(seen: object, since: object, criteria: Settings) -> int:
 class PackSeeds(beam.PTransform):
     """Gives `(shard, encoded pack)` pairs. A runner keeps no order between them, hence the totals."""
 
-    def __init__(self, new_packer: Callable[[beam.PCollection], Packer], floor: int) -> None:
+    def __init__(self, new_packer: Callable[[beam.PCollection], PackFn], floor: int) -> None:
         super().__init__(names.SEEDS)
         self._new_packer = new_packer
         self._floor = floor

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from apache_beam.utils import windowed_value
 
-from dedup_transforms.beam.runtime.packing import Packer
+from dedup_transforms.beam.runtime.packing import PackFn
 from dedup_transforms.beam.runtime.reporting import count
 from dedup_transforms.beam.runtime.unpacking import Unpack
 from dedup_transforms.beam.transforms.deduplicate import DeduplicateEvents
@@ -19,8 +19,7 @@ from dedup_transforms.core.records.arrow import read_batch, read_rows
 from dedup_transforms.core.records.arrow_rows import filter_rows, take_rows
 from dedup_transforms.core.records.frames import frame_advice
 from dedup_transforms.core.shard import names
-from dedup_transforms.core.shard.bucket_gate import split_into_packs
-from dedup_transforms.core.shard.messages import Judged
+from dedup_transforms.core.shard.messages import Judged, split_into_packs
 from dedup_transforms.log import warn
 
 _MOST_ROWS: Final = 131_072
@@ -28,7 +27,7 @@ _TABLE: Final = b"t"
 _BATCH: Final = b"b"
 
 
-class _PackBatches(Packer):
+class _PackBatches(PackFn):
     label = names.PACK_BATCHES
 
     def process(self, element: Any, whole: Any = beam.DoFn.WindowedValueParam) -> Iterator[Any]:

@@ -18,7 +18,7 @@ from dedup_transforms.beam.runtime.layouts.by_time import ByTime
 from dedup_transforms.beam.runtime.layouts.layout import Layout
 from dedup_transforms.beam.runtime.layouts.per_key import PerKey
 from dedup_transforms.beam.runtime.layouts.sharded import Sharded
-from dedup_transforms.beam.runtime.packing import PackElements, Packer, run_packer
+from dedup_transforms.beam.runtime.packing import PackElements, PackFn, run_packer
 from dedup_transforms.beam.runtime.seeding import PackSeeds, seed_floor
 from dedup_transforms.beam.runtime.unpacking import OUTPUTS, Outputs, Unpack, run_unpackers
 from dedup_transforms.beam.runtime.watching import (
@@ -124,7 +124,7 @@ class DeduplicateEvents(beam.PTransform):
 
     Outputs: TypeAlias = DeduplicateOutputs
 
-    _packer: ClassVar[type[Packer]] = PackElements
+    _packer: ClassVar[type[PackFn]] = PackElements
     _unpack: ClassVar[type[Unpack]] = Unpack
 
     def __init__(

@@ -29,10 +29,10 @@ from dedup_transforms.core.records.versions import OrderBy
 from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, MAX_SHARDS, Verdict, check_count
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
-from dedup_transforms.core.shard.holders import LedgerHolder
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.machine import ShardMachine
 from dedup_transforms.core.shard.messages import Reports
+from dedup_transforms.core.shard.stores import LedgerStore
 
 _OUTPUTS: Final = {
     "latest": Verdict.UNIQUE,
@@ -170,7 +170,7 @@ class KeepLatest(beam.PTransform):
         return self.Outputs(run_unpackers(judged, source, _OUTPUTS), invalid=invalid)
 
     def _judge(self, packs: beam.PCollection, is_fed: bool) -> beam.PCollection:
-        holder = LedgerHolder(self._criteria.rules, Reports(changes=is_fed), names.JUDGE_VERSIONS)
+        holder = LedgerStore(self._criteria.rules, Reports(changes=is_fed), names.JUDGE_VERSIONS)
         machine = ShardMachine(holder, self._ladder, self._shards, self._stored_settings)
         return run_shards(packs, machine, is_fed=is_fed)[0]
 

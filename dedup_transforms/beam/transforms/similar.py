@@ -46,7 +46,7 @@ from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.machine import ShardMachine
 from dedup_transforms.core.shard.messages import Item
 from dedup_transforms.core.values import load_value
-from dedup_transforms.similar.holder import TextHolder, encode_text
+from dedup_transforms.similar.store import TextStore, encode_text
 from dedup_transforms.similar.texts import DEFAULT_THRESHOLD, SimilarSet, TextReader
 
 
@@ -140,7 +140,7 @@ class DeduplicateSimilar(beam.PTransform):
         ladder = ladder_for(source, self._ladder, self._lateness)
         check_fields(source, self._criteria.parse, **self._fields)
         packs, invalid = run_packer(source, _PackTexts(source, self._criteria, self._shards, self._texts))
-        holder = TextHolder(self._rules, self._threshold)
+        holder = TextStore(self._rules, self._threshold)
         judged, matched = run_shards(packs, ShardMachine(holder, ladder, self._shards, self._stored_settings))
         matches = run_unpackers(matched, source, {names.MATCHES: DUPLICATES}, _UnpackMatches).matches
         matches.element_type = row_type.RowTypeConstraint.from_fields(

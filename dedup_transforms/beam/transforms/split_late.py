@@ -26,9 +26,9 @@ from dedup_transforms.core.records.times import TimeReader
 from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, LATE, MAX_SHARDS, UNIQUE, Rules, check_count
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
-from dedup_transforms.core.shard.holders import NoKeys
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.machine import ShardMachine
+from dedup_transforms.core.shard.stores import NoKeys
 
 
 class SplitOutputs(Outputs):

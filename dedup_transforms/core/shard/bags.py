@@ -10,90 +10,90 @@ from typing import Final
 
 from dedup_transforms.core.shard.effects import Append, Clear, Warn
 from dedup_transforms.core.shard.names import LOG_STATE, SPARE_BAGS
-from dedup_transforms.core.shard.state import Bag, Turn
+from dedup_transforms.core.shard.state import Bag, StepContext
 
 MOST_BYTES: Final = 16_000_000
 _PART_OVERHEAD: Final = 8  # a runner stores each part's length
 _FEW_SPARES: Final = 8
 
 
-def add(turn: Turn, shelf: str, part: bytes) -> None:
-    bags = turn.header.bags[shelf] = _listed(turn, shelf)
+def add(step: StepContext, shelf: str, part: bytes) -> None:
+    bags = step.header.bags[shelf] = _listed(step, shelf)
     room = MOST_BYTES - _PART_OVERHEAD
     if not bags[-1].is_piece and bags[-1].size + len(part) <= room:
-        _append(turn, bags[-1], part)
+        _append(step, bags[-1], part)
         return
-    used = {bag.name for listed in turn.header.bags.values() for bag in listed}
+    used = {bag.name for listed in step.header.bags.values() for bag in listed}
     spares, starts = [name for name in SPARE_BAGS if name not in used], range(0, len(part), room)
     if len(spares) - len(starts) < _FEW_SPARES:
-        turn.do(nearly_full(turn))
+        step.do(nearly_full(step))
     if len(spares) < len(starts):  # a bag that is too large may still be read, so that is better than failing
-        _append(turn, min((bag for bag in bags if not bag.is_piece), key=lambda bag: bag.size), part)
+        _append(step, min((bag for bag in bags if not bag.is_piece), key=lambda bag: bag.size), part)
         return
     for name, start in zip(spares, starts, strict=False):
         bags.append(Bag(name, is_piece=len(starts) > 1, continues=start != starts[-1]))
-        _append(turn, bags[-1], part[start : start + room])
+        _append(step, bags[-1], part[start : start + room])
 
 
-def read(turn: Turn, shelf: str) -> Iterator[bytes]:
+def read(step: StepContext, shelf: str) -> Iterator[bytes]:
     """The parts, in no certain order."""
-    return _parts(turn, _listed(turn, shelf))
+    return _parts(step, _listed(step, shelf))
 
 
-def take_some(turn: Turn, shelf: str) -> list[bytes]:
+def take_some(step: StepContext, shelf: str) -> list[bytes]:
     """Removes and returns the parts of the shelf's first bag. It is `is_listed` while more are left."""
-    bags = _listed(turn, shelf)
+    bags = _listed(step, shelf)
     count = 1 + next(at for at, bag in enumerate(bags) if not bag.continues)
-    parts = list(_parts(turn, bags[:count]))
-    _drop(turn, shelf, count)
+    parts = list(_parts(step, bags[:count]))
+    _drop(step, shelf, count)
     return parts
 
 
-def clear(turn: Turn, shelf: str) -> None:
-    _drop(turn, shelf, len(_listed(turn, shelf)))
+def clear(step: StepContext, shelf: str) -> None:
+    _drop(step, shelf, len(_listed(step, shelf)))
 
 
-def is_listed(turn: Turn, shelf: str) -> bool:
-    return shelf in turn.header.bags
+def is_listed(step: StepContext, shelf: str) -> bool:
+    return shelf in step.header.bags
 
 
-def has_one_large_log(turn: Turn) -> bool:
+def has_one_large_log(step: StepContext) -> bool:
     """As state of format 1 may. It is read whole once more, and rewritten."""
-    return not is_listed(turn, LOG_STATE) and turn.header.bag_bytes > MOST_BYTES
+    return not is_listed(step, LOG_STATE) and step.header.bag_bytes > MOST_BYTES
 
 
-def nearly_full(turn: Turn) -> Warn:
+def nearly_full(step: StepContext) -> Warn:
     return Warn(
         "full",
-        f"Shard {turn.state.number} is near or past the most that it can be sure to restore: 20 million keys,"
+        f"Shard {step.state.number} is near or past the most that it can be sure to restore: 20 million keys,"
         " or 900 MB of texts, versions, pinned keys and waiting records. Beyond that it is read in messages"
         " of over 16 MB, which a runner may fail to send. Start the job with more shards or less"
         " allowed_lateness, or see that the watermark moves.",
     )
 
 
-def _listed(turn: Turn, shelf: str) -> list[Bag]:
-    return turn.header.bags.get(shelf) or [Bag(shelf, turn.header.bag_bytes if shelf == LOG_STATE else 0)]
+def _listed(step: StepContext, shelf: str) -> list[Bag]:
+    return step.header.bags.get(shelf) or [Bag(shelf, step.header.bag_bytes if shelf == LOG_STATE else 0)]
 
 
-def _append(turn: Turn, bag: Bag, part: bytes) -> None:
-    turn.do(Append(bag.name, part))
+def _append(step: StepContext, bag: Bag, part: bytes) -> None:
+    step.do(Append(bag.name, part))
     bag.size += len(part) + _PART_OVERHEAD
 
 
-def _parts(turn: Turn, bags: Iterable[Bag]) -> Iterator[bytes]:
+def _parts(step: StepContext, bags: Iterable[Bag]) -> Iterator[bytes]:
     pieces: list[bytes] = []
     for bag in bags:
-        for part in turn.state.read_bag(bag.name):
+        for part in step.state.read_bag(bag.name):
             pieces.append(part)
             if not bag.continues:
                 yield b"".join(pieces)
                 pieces = []
 
 
-def _drop(turn: Turn, shelf: str, count: int) -> None:
-    bags = _listed(turn, shelf)
-    turn.do(*(Clear(bag.name) for bag in bags[:count]))
-    turn.header.bags.pop(shelf, None)
+def _drop(step: StepContext, shelf: str, count: int) -> None:
+    bags = _listed(step, shelf)
+    step.do(*(Clear(bag.name) for bag in bags[:count]))
+    step.header.bags.pop(shelf, None)
     if bags[count:]:
-        turn.header.bags[shelf] = bags[count:]
+        step.header.bags[shelf] = bags[count:]

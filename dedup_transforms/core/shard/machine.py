@@ -37,10 +37,10 @@ import msgspec
 from dedup_transforms.core.micros import NEVER, SECOND, show_time
 from dedup_transforms.core.shard import bags, names
 from dedup_transforms.core.shard.effects import Effect, Gauge, Resume, SaveHeader, SetTimers, Warn
-from dedup_transforms.core.shard.holders import Holder
 from dedup_transforms.core.shard.ladder import END_OF_TIME, Ladder
 from dedup_transforms.core.shard.messages import Pack, decode_pack, encode
-from dedup_transforms.core.shard.state import Opening, ShardState, Turn, new_header, open_header
+from dedup_transforms.core.shard.state import Opening, ShardState, StepContext, new_header, open_header
+from dedup_transforms.core.shard.stores import KeyStore
 
 _STALL: Final = 30 * SECOND
 
@@ -106,7 +106,7 @@ def timer_event(tag: str, time: int) -> Event:
 
 @dataclass(frozen=True)
 class ShardMachine:
-    holder: Holder
+    holder: KeyStore
     ladder: Ladder | None
     """None for bounded input."""
     shards: int
@@ -127,7 +127,7 @@ class ShardMachine:
 
         settings = {**self.settings, "shards": str(self.shards)}
         header = open_header(state.header, settings) if state.header else new_header(settings)
-        turn = Turn(state, header, self.holder.rules, now, effects)
+        turn = StepContext(state, header, self.holder.rules, now, effects)
         self._refuse_if_stuck(turn, event)
         if not state.header:
             if not isinstance(event, Greeting | Records | Seeds):
@@ -151,7 +151,7 @@ class ShardMachine:
             turn.do(SaveHeader(saved))
         return effects
 
-    def _refuse_if_stuck(self, turn: Turn, event: Event) -> None:
+    def _refuse_if_stuck(self, turn: StepContext, event: Event) -> None:
         opening = turn.header.opening
         is_ungreeted = opening.needs_greeting if opening else not turn.state.header
         if is_ungreeted and isinstance(event, Tick) and event.tag == names.UNGREETED:
@@ -166,7 +166,7 @@ class ShardMachine:
                 " records that wait. Start again with seen=, and without the saved state"
             )
 
-    def _open(self, turn: Turn, event: Event, opening: Opening) -> None:
+    def _open(self, turn: StepContext, event: Event, opening: Opening) -> None:
         if isinstance(event, Records):
             bags.add(turn, names.WAITING_STATE, encode(event.pack))
         else:
@@ -183,20 +183,20 @@ class ShardMachine:
             turn.header.opening = None
             self._judge_waiting(turn)
 
-    def _judge_waiting(self, turn: Turn) -> None:
+    def _judge_waiting(self, turn: StepContext) -> None:
         """A bag to a step, so that the worker never holds them all."""
         for encoded in bags.take_some(turn, names.WAITING_STATE):
             self._handle(turn, message_event(encoded))
         if bags.is_listed(turn, names.WAITING_STATE):
             turn.do(Resume())
 
-    def _handle(self, turn: Turn, event: Event) -> None:
+    def _handle(self, turn: StepContext, event: Event) -> None:
         if self.ladder is None:
             self._bounded(turn, event)
         else:
             self._streaming(turn, event, self.ladder)
 
-    def _bounded(self, turn: Turn, event: Event) -> None:
+    def _bounded(self, turn: StepContext, event: Event) -> None:
         match event:
             case Records(pack):
                 self.holder.judge(turn, pack)
@@ -205,7 +205,7 @@ class ShardMachine:
             case End():
                 turn.state.cache.take(turn.header.token)
 
-    def _streaming(self, turn: Turn, event: Event, ladder: Ladder) -> None:
+    def _streaming(self, turn: StepContext, event: Event, ladder: Ladder) -> None:
         progress = turn.header.progress
         if progress.running and progress.resolution != ladder.resolution:
             self._change_resolution(turn, ladder)
@@ -227,7 +227,7 @@ class ShardMachine:
                 self._stop(turn, doubted=NEVER)
         self.holder.cover(turn, turn.rules.horizon(progress.learned))
 
-    def _judge(self, turn: Turn, pack: Pack, ladder: Ladder) -> None:
+    def _judge(self, turn: StepContext, pack: Pack, ladder: Ladder) -> None:
         self._keep_running(turn, ladder)
         progress = turn.header.progress
         # Such a source holds a verdict until its batch is whole, and only its own watermark waits with it. A
@@ -239,13 +239,13 @@ class ShardMachine:
         _watch_for_stall(turn, ladder)
         self.holder.judge(turn, pack)
 
-    def _keep_running(self, turn: Turn, ladder: Ladder) -> None:
+    def _keep_running(self, turn: StepContext, ladder: Ladder) -> None:
         if not turn.header.progress.running:
             if turn.header.progress.resolution:  # at a first start, the greeting holds the watermark itself
                 self._fall_behind(turn, ladder)
             turn.do(SetTimers(ladder.start(turn.header.progress, turn.now)))
 
-    def _change_resolution(self, turn: Turn, ladder: Ladder) -> None:
+    def _change_resolution(self, turn: StepContext, ladder: Ladder) -> None:
         progress = turn.header.progress
         if ladder.resolution < progress.resolution:  # the old rungs let the watermark further ahead
             reached = max(progress.learned, 0) + progress.resolution - ladder.resolution
@@ -253,11 +253,11 @@ class ShardMachine:
             self._fall_behind(turn, ladder)
         turn.do(SetTimers(ladder.start(progress, turn.now)))
 
-    def _fall_behind(self, turn: Turn, ladder: Ladder) -> None:
+    def _fall_behind(self, turn: StepContext, ladder: Ladder) -> None:
         if self.holder.has_keys_downstream:
             turn.header.rounds_to_catch_up = ladder.most_rounds
 
-    def _tick(self, turn: Turn, tag: str, time: int, ladder: Ladder) -> None:
+    def _tick(self, turn: StepContext, tag: str, time: int, ladder: Ladder) -> None:
         header, progress = turn.header, turn.header.progress
         has_risen = time > progress.learned
         turn.do(SetTimers(ladder.climb(progress, tag, time)))
@@ -267,7 +267,7 @@ class ShardMachine:
             if _has_expired_keys(turn) or progress.doubted != NEVER or header.rounds_to_catch_up:
                 turn.do(SetTimers({names.SWEEP: time}))
 
-    def _sweep(self, turn: Turn, time: int) -> None:
+    def _sweep(self, turn: StepContext, time: int) -> None:
         header, turn.trusted = turn.header, time
         header.progress.doubted = NEVER
         if _has_expired_keys(turn):
@@ -276,7 +276,7 @@ class ShardMachine:
             header.rounds_to_catch_up -= 1
             turn.do(SetTimers({names.SWEEP: header.progress.learned}))
 
-    def _stop(self, turn: Turn, doubted: int) -> None:
+    def _stop(self, turn: StepContext, doubted: int) -> None:
         header, progress = turn.header, turn.header.progress
         progress.learned, progress.running, progress.doubted = NEVER, False, doubted
         header.unticked_since = None
@@ -288,12 +288,12 @@ class ShardMachine:
         return [SetTimers({f"{names.LINGER_UNTIL}{until}": END_OF_TIME})] if now < until else []
 
 
-def _has_expired_keys(turn: Turn) -> bool:
+def _has_expired_keys(turn: StepContext) -> bool:
     deadline = turn.header.next_deadline
     return deadline is not None and deadline <= turn.horizon
 
 
-def _watch_for_stall(turn: Turn, ladder: Ladder) -> None:
+def _watch_for_stall(turn: StepContext, ladder: Ladder) -> None:
     header = turn.header
     if header.progress.doubted != NEVER:
         message = (

@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dedup_transforms.core.micros import NEVER
+from dedup_transforms.core.rules.ledger import split_by_shard
+from dedup_transforms.core.rules.rules import Rules
+from dedup_transforms.core.rules.table import TIME, Rows
 
 Item = tuple[bytes, int, bytes]
 """An encoded element, its timestamp in microseconds, and its encoded windows (empty for the global one)."""
@@ -67,6 +70,18 @@ class BucketPack(msgspec.Struct, array_like=True):
     items: list[Item]
     drop_at: int | None = None
     """With it, the floor has passed the bucket, and this is the time for its timer."""
+
+
+def split_into_packs(rows: Rows, shards: int, rules: Rules) -> list[tuple[int, NDArray[np.intp]]]:
+    """As `split_by_shard`, but where keys are kept by time, each part is of one bucket too."""
+    by_shard = split_by_shard(rows, shards)
+    if not rules.bucket:
+        return by_shard
+    buckets, parts = rows[:, TIME] // rules.bucket, []
+    for shard, positions in by_shard:
+        in_order = positions[buckets[positions].argsort(kind="stable")]
+        parts += [(shard, own) for own in np.split(in_order, np.flatnonzero(np.diff(buckets[in_order])) + 1)]
+    return parts
 
 
 def pick(column: Sequence[bytes], rows: NDArray[np.intp]) -> list[bytes]:

@@ -86,7 +86,7 @@ def open_header(stored: bytes, settings: Mapping[str, str]) -> ShardHeader:
     return header
 
 
-class Copy(Protocol):
+class CachedState(Protocol):
     """What a shard's log adds up to, in a worker's memory."""
 
     @property
@@ -101,9 +101,9 @@ class Copy(Protocol):
 class Cache(Protocol):
     """A worker's copies, by token. It may lose any of them at any time."""
 
-    def take(self, token: str) -> Copy | None: ...
+    def take(self, token: str) -> CachedState | None: ...
 
-    def put(self, old_token: str, copy: Copy) -> str: ...
+    def put(self, old_token: str, copy: CachedState) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class ShardState:
 
 
 @dataclass
-class Turn:
+class StepContext:
     """One step under way: the header as it will be saved, and the effects so far."""
 
     state: ShardState

@@ -10,7 +10,7 @@ import pytest
 from dedup_transforms import DeduplicateEvents
 from dedup_transforms.core.micros import SECOND
 from dedup_transforms.core.rules.rules import Rules
-from dedup_transforms.core.shard import bags, holders
+from dedup_transforms.core.shard import bags, stores
 from dedup_transforms.core.shard.ladder import Ladder
 from tests.beam.simulator import Job
 from tests.beam.transforms.test_similar import TextJob
@@ -23,7 +23,7 @@ SCALE = bags.MOST_BYTES // LIMIT
 def _small_bags(monkeypatch):
     monkeypatch.setattr(bags, "MOST_BYTES", LIMIT)
     for name in ("_CHUNK_ROWS", "_MANY_KEYS", "_LARGE_LOG_BYTES"):
-        monkeypatch.setattr(holders, name, getattr(holders, name) // SCALE)
+        monkeypatch.setattr(stores, name, getattr(stores, name) // SCALE)
 
 
 def new_job(layout="sharded", rules=None, **more):

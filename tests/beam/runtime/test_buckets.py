@@ -10,7 +10,7 @@ from dedup_transforms import DeduplicateEvents
 from dedup_transforms.beam.runtime.layouts.by_time import PAGES
 from dedup_transforms.core.micros import SECOND
 from dedup_transforms.core.rules.rules import Rules
-from dedup_transforms.core.shard import bucket, page_cache
+from dedup_transforms.core.shard.by_time import bucket, page_cache
 from dedup_transforms.core.shard.ladder import Ladder
 from tests.beam.runtime.test_stored_state import SAMPLES, restored_job
 from tests.beam.simulator import Bag, Job

@@ -14,7 +14,7 @@ from dedup_transforms.core.rules.ledger import make_rows, rows_to_bytes
 from dedup_transforms.core.rules.rules import Rules, Verdict
 from dedup_transforms.core.shard.ladder import END_OF_TIME, Ladder
 from dedup_transforms.core.shard.messages import Pack, encode
-from dedup_transforms.similar import holder
+from dedup_transforms.similar import store
 from dedup_transforms.testing import run_stream, watermark
 from tests.beam.simulator import Job
 from tests.plain.texts import POST, REPOST, Model, flipped
@@ -100,7 +100,7 @@ class TextJob(Job):
         super().__init__("sharded", rules, Ladder(SECOND, 3600 * SECOND), 1, rng)
 
     def holder(self, rules):
-        return holder.TextHolder(rules, 6)
+        return holder.TextStore(rules, 6)
 
     def judge(self, records):
         """Records are (group, signature, microseconds). Returns each one's output and distance."""
@@ -117,7 +117,7 @@ class TextJob(Job):
 @pytest.mark.parametrize(("lifetime", "sliding"), [(None, False), (7 * SECOND, False), (7 * SECOND, True)])
 @pytest.mark.parametrize("seed", range(6))
 def test_retried_bundles_and_a_cold_cache_change_nothing(monkeypatch, seed, lifetime, sliding):
-    monkeypatch.setattr(holder, "_LOG_SLACK_BYTES", 500)
+    monkeypatch.setattr(store, "_LOG_SLACK_BYTES", 500)
     rng = random.Random(seed)
     rules = Rules(rng.choice([0, 5, 20]) * SECOND, lifetime, sliding)
     job, model = TextJob(rules, rng), Model(6, lifetime, sliding)

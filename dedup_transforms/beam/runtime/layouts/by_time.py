@@ -14,11 +14,11 @@ from dedup_transforms.beam.runtime.layouts.two_stage import LocalState, SecondSt
 from dedup_transforms.beam.runtime.shard_fn import with_spare_bags
 from dedup_transforms.core.micros import show_duration
 from dedup_transforms.core.shard import names
-from dedup_transforms.core.shard.bucket import BucketKeeper, BucketState
-from dedup_transforms.core.shard.bucket_gate import BucketGate
+from dedup_transforms.core.shard.by_time.bucket import BucketKeeper, BucketState
+from dedup_transforms.core.shard.by_time.gate import BucketGate
+from dedup_transforms.core.shard.by_time.page_cache import PageCache
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.messages import decode_bucket_pack
-from dedup_transforms.core.shard.page_cache import PageCache
 
 PAGES: Final = PageCache()
 

@@ -10,10 +10,10 @@ import apache_beam as beam
 
 from dedup_transforms.beam.runtime.feed import Feed
 from dedup_transforms.core.settings import Settings
-from dedup_transforms.core.shard.holders import Holder
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.machine import ShardMachine
 from dedup_transforms.core.shard.messages import Reports
+from dedup_transforms.core.shard.stores import KeyStore
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Layout(ABC):
         """The settings that state must be restored with, besides `shards`."""
         return {**self.settings.describe(), "layout": self.name}
 
-    def _machine(self, holder: Holder, ladder: Ladder | None) -> ShardMachine:
+    def _machine(self, holder: KeyStore, ladder: Ladder | None) -> ShardMachine:
         return ShardMachine(holder, ladder, self.shards, self.describe())
 
     def _reports(self, is_fed: bool) -> Reports:

@@ -12,10 +12,10 @@ from dedup_transforms.beam.runtime.inputs import may_be_bundle_based
 from dedup_transforms.beam.runtime.layouts.layout import Layout
 from dedup_transforms.beam.runtime.layouts.two_stage import LocalState, SecondStageFn, run_two_stages
 from dedup_transforms.core.shard import names
-from dedup_transforms.core.shard.cell import CellKeeper
-from dedup_transforms.core.shard.gate import Gate
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.messages import decode_key_pack
+from dedup_transforms.core.shard.per_key.cell import CellKeeper
+from dedup_transforms.core.shard.per_key.gate import Gate
 
 
 class PerKey(Layout):

@@ -8,8 +8,8 @@ import apache_beam as beam
 from dedup_transforms.beam.runtime.layouts.layout import Layout
 from dedup_transforms.beam.runtime.shard_fn import run_shards
 from dedup_transforms.core.shard import names
-from dedup_transforms.core.shard.holders import LedgerHolder
 from dedup_transforms.core.shard.ladder import Ladder
+from dedup_transforms.core.shard.stores import LedgerStore
 
 
 class Sharded(Layout):
@@ -26,5 +26,5 @@ class Sharded(Layout):
         rules = self.settings.rules
         if rules.max_keys is not None:
             rules = replace(rules, max_keys=rules.max_keys // self.shards)
-        holder = LedgerHolder(rules, self._reports(is_fed), self.label)
+        holder = LedgerStore(rules, self._reports(is_fed), self.label)
         return run_shards(packs, self._machine(holder, ladder), seeds, is_fed)[0]

@@ -1,4 +1,4 @@
-"""The second half of the layout by time: one shard's keys of one bucket of event time. See bucket_gate.py.
+"""The second half of the layout by time: one shard's keys of one bucket of event time. See gate.py.
 
 A bucket is a small directory, and a bag for each of its *pages*. A page holds a range of *places*: times,
 and within one time, hashes. So a record needs one page, of a bounded size, however the times are spread.
@@ -21,9 +21,9 @@ from dedup_transforms.core.rules.ledger import row_width, rows_from_bytes, rows_
 from dedup_transforms.core.rules.rules import LATE, UNIQUE, Rules, is_late
 from dedup_transforms.core.rules.table import HIGH, LOW, SCATTER, TIME, Rows
 from dedup_transforms.core.shard import names
+from dedup_transforms.core.shard.by_time.page_cache import PageCache
 from dedup_transforms.core.shard.effects import Append, Clear, Count, Effect, Emit, SetTimers, Warn
 from dedup_transforms.core.shard.messages import BucketPack, Reports, encode
-from dedup_transforms.core.shard.page_cache import PageCache
 
 _FORMAT: Final = 1
 _HASH_BITS: Final = 32

@@ -25,12 +25,11 @@ from dedup_transforms.core.rules.ledger import rows_from_bytes
 from dedup_transforms.core.rules.rules import LATE, Rules, is_late
 from dedup_transforms.core.rules.table import DIGEST, TIME
 from dedup_transforms.core.shard import names
-from dedup_transforms.core.shard.effects import Emit, EmitAside, Warn
-from dedup_transforms.core.shard.holders import Holder, report_late
-from dedup_transforms.core.shard.ladder import START_OF_TIME, TIMER_STEP
+from dedup_transforms.core.shard.effects import Emit, Warn
 from dedup_transforms.core.shard.log import append, borrow
-from dedup_transforms.core.shard.messages import BucketPack, KeyPack, Pack, encode
-from dedup_transforms.core.shard.state import ShardHeader, Turn
+from dedup_transforms.core.shard.messages import KeyPack, Pack, encode
+from dedup_transforms.core.shard.state import ShardHeader, StepContext
+from dedup_transforms.core.shard.stores import KeyStore, report_late, send_on
 
 _decode_pin: Final = msgspec.msgpack.Decoder(tuple[int, list[bytes]]).decode
 """The newest time of some keys, and those keys."""
@@ -59,7 +58,7 @@ class _Pins:
 
 
 @dataclass(frozen=True)
-class Gate(Holder):
+class Gate(KeyStore):
     has_keys_downstream: ClassVar[bool] = True
     rules: Rules
     always_pins: bool = False
@@ -67,34 +66,34 @@ class Gate(Holder):
     build: str = field(default_factory=lambda: secrets.token_hex(4))
     label: str = names.JUDGE_BY_GATE
 
-    def judge(self, turn: Turn, pack: Pack) -> None:
-        self._cover_missed_runs(turn)
-        header = turn.header
+    def judge(self, step: StepContext, pack: Pack) -> None:
+        self._cover_missed_runs(step)
+        header = step.header
         rows = rows_from_bytes(pack.rows, self.rules)
-        late = is_late(rows[:, TIME], turn.horizon, header.floor)
+        late = is_late(rows[:, TIME], step.horizon, header.floor)
         if late.any():
-            self._turn_away(turn, pack, late, rows[late, TIME])
-        self._pass_on(turn, pack, np.flatnonzero(~late), max(turn.horizon, header.floor))
+            self._turn_away(step, pack, late, rows[late, TIME])
+        self._pass_on(step, pack, np.flatnonzero(~late), max(step.horizon, header.floor))
 
-    def seed(self, turn: Turn, floor: int, pack: Pack) -> None:
-        self._cover_missed_runs(turn)
-        floor = turn.header.floor = max(turn.header.floor, floor)
+    def seed(self, step: StepContext, floor: int, pack: Pack) -> None:
+        self._cover_missed_runs(step)
+        floor = step.header.floor = max(step.header.floor, floor)
         times = rows_from_bytes(pack.rows, self.rules)[:, TIME]
-        self._pass_on(turn, pack, np.flatnonzero(self.rules.outlasts(times, floor)), floor)
+        self._pass_on(step, pack, np.flatnonzero(self.rules.outlasts(times, floor)), floor)
 
-    def forget(self, turn: Turn) -> None:
+    def forget(self, step: StepContext) -> None:
         """Unpins. A part that is met again after a reload does no harm."""
-        header = turn.header
-        with borrow(turn, self) as pins:
-            while (deadline := pins.next_deadline()) is not None and deadline <= turn.horizon:
+        header = step.header
+        with borrow(step, self) as pins:
+            while (deadline := pins.next_deadline()) is not None and deadline <= step.horizon:
                 newest, keys = pins.pop()
                 header.floor = self.rules.floor_above(newest, header.floor)
                 for key in keys:
-                    send_on(turn, key, KeyPack(header.floor, [], []))
+                    send_on(step, key, KeyPack(header.floor, [], []))
 
-    def cover(self, turn: Turn, horizon: int) -> None:
-        self._cover_missed_runs(turn)
-        header = turn.header
+    def cover(self, step: StepContext, horizon: int) -> None:
+        self._cover_missed_runs(step)
+        header = step.header
         self._raise_floor(header, horizon, header.newest)
         timed = header.newest_by_margin | {self.rules.lateness + header.progress.resolution: header.newest}
         header.newest_by_margin = {
@@ -112,14 +111,14 @@ class Gate(Holder):
     def is_bloated(self, copy: _Pins, log_bytes: int) -> bool:
         return log_bytes > 2 * copy.nbytes
 
-    def write(self, turn: Turn, copy: _Pins) -> None:
+    def write(self, step: StepContext, copy: _Pins) -> None:
         for _, part in copy.parts:
-            append(turn, part)
+            append(step, part)
 
-    def _cover_missed_runs(self, turn: Turn) -> None:
-        header, run = turn.header, self.build + _PROCESS
-        if header.run != run and turn.state.header:
-            saved = msgspec.json.decode(turn.state.header, type=ShardHeader)
+    def _cover_missed_runs(self, step: StepContext) -> None:
+        header, run = step.header, self.build + _PROCESS
+        if header.run != run and step.state.header:
+            saved = msgspec.json.decode(step.state.header, type=ShardHeader)
             learned, resolution = saved.progress.learned, saved.progress.resolution
             if not saved.run:  # the first release kept no margins, but its floor followed the horizon
                 header.newest_by_margin = {max(learned - saved.floor, 0) + resolution: saved.newest}
@@ -133,7 +132,7 @@ class Gate(Holder):
         if newest != NEVER and horizon != NEVER:
             header.floor = self.rules.floor_above(min(horizon - self.rules.span, newest), header.floor)
 
-    def _pass_on(self, turn: Turn, pack: Pack, chosen: NDArray[np.intp], horizon: int) -> None:
+    def _pass_on(self, step: StepContext, pack: Pack, chosen: NDArray[np.intp], horizon: int) -> None:
         if not len(chosen):
             return
         rows = rows_from_bytes(pack.rows, self.rules)[chosen]
@@ -143,38 +142,32 @@ class Gate(Holder):
             records = by_key.get(key) or by_key.setdefault(key, KeyPack(horizon, [], []))
             records.marks.append((row[TIME], row[DIGEST] if self.rules.compares else 0))
             records.items += pack.items[at : at + 1]
-        newest = max(turn.header.newest, int(rows[:, TIME].max()))
-        if self.always_pins or turn.header.rounds_to_catch_up:
-            self._pin(turn, by_key, newest)
+        newest = max(step.header.newest, int(rows[:, TIME].max()))
+        if self.always_pins or step.header.rounds_to_catch_up:
+            self._pin(step, by_key, newest)
         else:
-            turn.header.newest = newest
+            step.header.newest = newest
         for key, records in by_key.items():
-            send_on(turn, key, records)
+            send_on(step, key, records)
 
-    def _pin(self, turn: Turn, by_key: dict[bytes, KeyPack], newest: int) -> None:
+    def _pin(self, step: StepContext, by_key: dict[bytes, KeyPack], newest: int) -> None:
         part = encode((newest, list(by_key)))
-        with borrow(turn, self) as pins:
+        with borrow(step, self) as pins:
             pins.add(newest, part)
-            append(turn, part)
+            append(step, part)
         for records in by_key.values():
             records.pinned_until = newest + self.rules.span
 
     @staticmethod
-    def _turn_away(turn: Turn, pack: Pack, late: NDArray[np.bool_], times: NDArray[np.int64]) -> None:
-        report_late(turn, times)
-        if times.max() >= turn.horizon:
+    def _turn_away(step: StepContext, pack: Pack, late: NDArray[np.bool_], times: NDArray[np.int64]) -> None:
+        report_late(step, times)
+        if times.max() >= step.horizon:
             message = (
-                f"Records from before {show_time(turn.header.floor)} go to the late output whatever the"
+                f"Records from before {show_time(step.header.floor)} go to the late output whatever the"
                 " watermark says, because their keys may be gone. This follows a final watermark before a"
                 " savepoint (flink stop), a raised allowed_lateness, a lowered resolution or seeds. With"
                 ' layout="per_key", take a savepoint and cancel; do not stop.'
             )
-            turn.do(Warn("floor", message))
+            step.do(Warn("floor", message))
         items = [pack.items[position] for position in np.flatnonzero(late).tolist()]
-        turn.do(Emit(bytes([LATE]) * len(items), items))
-
-
-def send_on(turn: Turn, key: bytes, records: KeyPack | BucketPack) -> None:
-    # Some runners deliver by timestamp, and these must reach their keys before any later timer does.
-    earliest = START_OF_TIME + TIMER_STEP * bool(records.items)  # and records after their seeds
-    turn.do(EmitAside((key, encode(records)), max(turn.header.progress.learned, earliest)))
+        step.do(Emit(bytes([LATE]) * len(items), items))

@@ -1,4 +1,4 @@
-"""A shard's holder for near-duplicates. Its log is a snapshot, and then the records since."""
+"""A shard's store for near-duplicates. Its log is a snapshot, and then the records since."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -15,10 +15,10 @@ from dedup_transforms.core.rules.rules import LATE, UNIQUE, Rules, Verdict
 from dedup_transforms.core.rules.table import TIME
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.effects import Emit, EmitAside
-from dedup_transforms.core.shard.holders import Holder, report_late
 from dedup_transforms.core.shard.log import append, borrow, report_keys
 from dedup_transforms.core.shard.messages import Pack, encode
-from dedup_transforms.core.shard.state import Turn
+from dedup_transforms.core.shard.state import StepContext
+from dedup_transforms.core.shard.stores import KeyStore, report_late
 from dedup_transforms.similar.simhash import SIGNATURE_BITS
 from dedup_transforms.similar.texts import Match, SimilarSet
 
@@ -57,18 +57,18 @@ class _Copy:
 
 
 @dataclass(frozen=True)
-class TextHolder(Holder):
+class TextStore(KeyStore):
     """Its second output has, for a pack, each duplicate's item with its match's label and distance."""
 
     rules: Rules
     threshold: int
     label: str = names.JUDGE_TEXTS
 
-    def judge(self, turn: Turn, pack: Pack) -> None:
+    def judge(self, step: StepContext, pack: Pack) -> None:
         times = rows_from_bytes(pack.rows, self.rules)[:, TIME]
-        horizon = turn.horizon
+        horizon = step.horizon
         verdicts, log, matches = bytearray(), [], []
-        with self._copy(turn) as copy:
+        with self._copy(step) as copy:
             for time, key, item in zip(times.tolist(), pack.keys, pack.items, strict=True):
                 verdict, match = copy.judge(key, time, horizon)
                 verdicts.append(verdict)
@@ -77,15 +77,15 @@ class TextHolder(Holder):
                 if verdict is UNIQUE or (match and (self.rules.sliding or not self.rules.lifetime)):
                     log.append((time, key))
             if log:
-                _append(turn, copy, encode((copy.texts.floor, log)))
-        report_late(turn, times[np.frombuffer(verdicts, np.uint8) == LATE])
-        turn.do(Emit(bytes(verdicts), pack.items))
+                _append(step, copy, encode((copy.texts.floor, log)))
+        report_late(step, times[np.frombuffer(verdicts, np.uint8) == LATE])
+        step.do(Emit(bytes(verdicts), pack.items))
         if matches:
-            turn.do(EmitAside(matches))
+            step.do(EmitAside(matches))
 
-    def forget(self, turn: Turn) -> None:
-        with self._copy(turn) as copy:
-            copy.texts.forget(turn.horizon)
+    def forget(self, step: StepContext) -> None:
+        with self._copy(step) as copy:
+            copy.texts.forget(step.horizon)
 
     def load(self, parts: Iterable[bytes], floor: int) -> _Copy:
         copy = _Copy(self.rules, SimilarSet(self.rules, self.threshold))
@@ -106,25 +106,25 @@ class TextHolder(Holder):
     def is_bloated(self, copy: _Copy, log_bytes: int) -> bool:
         return log_bytes > 2 * copy.snapshot_bytes + _LOG_SLACK_BYTES or 2 * len(copy.texts) < copy.most_held
 
-    def write(self, turn: Turn, copy: _Copy) -> None:
+    def write(self, step: StepContext, copy: _Copy) -> None:
         if len(copy.texts):
-            _append(turn, copy, copy.texts.snapshot(), is_snapshot=True)
-        copy.snapshot_bytes = copy.log_bytes = turn.header.bag_bytes
+            _append(step, copy, copy.texts.snapshot(), is_snapshot=True)
+        copy.snapshot_bytes = copy.log_bytes = step.header.bag_bytes
         copy.most_held = len(copy.texts)
 
     @contextmanager
-    def _copy(self, turn: Turn) -> Iterator[_Copy]:
-        with borrow(turn, self) as copy:
+    def _copy(self, step: StepContext) -> Iterator[_Copy]:
+        with borrow(step, self) as copy:
             held = len(copy.texts)
             forgotten = copy.texts.forgotten
-            copy.texts.forget(turn.horizon)  # before the floor is logged, and even if every record is late
+            copy.texts.forget(step.horizon)  # before the floor is logged, and even if every record is late
             yield copy
             copy.most_held = max(copy.most_held, held, len(copy.texts))
-        turn.header.floor = copy.texts.floor
-        report_keys(turn, held, len(copy.texts), copy.texts.forgotten - forgotten)
+        step.header.floor = copy.texts.floor
+        report_keys(step, held, len(copy.texts), copy.texts.forgotten - forgotten)
 
 
-def _append(turn: Turn, copy: _Copy, content: bytes, is_snapshot: bool = False) -> None:
+def _append(step: StepContext, copy: _Copy, content: bytes, is_snapshot: bool = False) -> None:
     """A part starts with its offset, so that parts sort in the order written."""
-    append(turn, turn.header.bag_bytes.to_bytes(_OFFSET_BYTES, "big") + bytes([is_snapshot]) + content)
-    copy.log_bytes = turn.header.bag_bytes
+    append(step, step.header.bag_bytes.to_bytes(_OFFSET_BYTES, "big") + bytes([is_snapshot]) + content)
+    copy.log_bytes = step.header.bag_bytes
