@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Final, NamedTuple
 
 from dedup_transforms.core.errors import SettingError, brief
 
+FORMAT: Final = 1
 MAX_NAME_BYTES: Final = 63  # PostgreSQL would cut a longer name short, and two tables could become one.
 
 Values = tuple[Any, ...]
@@ -62,7 +63,7 @@ class Database(abc.ABC):
 
     @abc.abstractmethod
     def fetch(self, start: str, end: str, columns: Mapping[str, type], rows: Sequence[Values]) -> list[Any]:
-        """As `write`, for a statement that returns one column."""
+        """As `write`, for a statement that returns rows."""
 
     def confirm(self) -> None:  # noqa: B027
         """Makes a transaction that has written nothing wait until what it has seen is durable."""
@@ -77,9 +78,12 @@ class Database(abc.ABC):
     def has_row_policies(self, table: str) -> bool:
         return False
 
-    def crash_risks(self, table: str) -> list[str]:
-        """The settings under which a crash loses even a durable commit."""
-        return []
+    def may_write(self, table: str) -> bool:
+        """Whether the user may create the table, or change its rows if it exists."""
+        return True
+
+    def check_durable(self, table: str) -> None:  # noqa: B027
+        """Raises ValueError if a crash would empty the table."""
 
     @abc.abstractmethod
     def may_pass(self, error: Exception) -> bool:
@@ -100,6 +104,11 @@ class Database(abc.ABC):
 def check_name(name: object, subject: str) -> None:
     if not isinstance(name, str) or not 0 < len(name.encode()) <= MAX_NAME_BYTES or "\0" in name:
         raise SettingError(f"{subject} a name of 1 to {MAX_NAME_BYTES} bytes, not $value", value=brief(name))
+
+
+def check_format(first_row: Values | None, subject: str = "it") -> None:
+    if first_row and first_row[0] != FORMAT:
+        raise ValueError(f"{subject} has format {brief(first_row[0])}, not {FORMAT}")
 
 
 def unsuitable(column: str, kind: type, declared: str | None) -> ValueError:

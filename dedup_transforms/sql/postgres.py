@@ -1,13 +1,14 @@
 """The sink's way with PostgreSQL. Nothing outlives a transaction, so a pool may give each another backend."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Final
 
 import psycopg
 
-from dedup_transforms.core.errors import SettingError
+from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.sql import postgres_blame, postgres_types
 from dedup_transforms.sql.database import Database, Slot, Values, quoted
 from dedup_transforms.sql.watchdog import Watchdog
@@ -27,10 +28,13 @@ SELECT current_setting('synchronous_standby_names') <> '',
     CASE WHEN current_setting('idle_in_transaction_session_timeout') = '0'
         THEN set_config('idle_in_transaction_session_timeout', '{ms:d}', true) END;
 """
-_CRASH_RISKS: Final = """
-SELECT 'fsync is off' WHERE current_setting('fsync') = 'off'
-UNION ALL
-SELECT 'the table is UNLOGGED' FROM pg_class WHERE oid = to_regclass(%s) AND relpersistence = 'u'
+_UNLOGGED: Final = """
+SELECT oid::regclass::text FROM pg_class WHERE relpersistence = 'u' AND relkind = 'r'
+    AND (oid = %(table)s::regclass OR oid IN (SELECT relid FROM pg_partition_tree(%(table)s::regclass)))
+"""
+_MAY_WRITE: Final = """
+SELECT bool_and(coalesce(has_table_privilege(to_regclass(%s), need), has_schema_privilege(current_schema, 'CREATE')))
+FROM unnest('{SELECT,INSERT,UPDATE}'::text[]) AS need
 """
 
 
@@ -104,7 +108,7 @@ class Postgres(Database):
         return int(self._execute_on(start, end, columns, rows).rowcount)
 
     def fetch(self, start: str, end: str, columns: Mapping[str, type], rows: Sequence[Values]) -> list[Any]:
-        return [value for (value,) in self._execute_on(start, end, columns, rows).fetchall()]
+        return list(self._execute_on(start, end, columns, rows).fetchall())
 
     def _execute_on(self, start: str, end: str, columns: Mapping[str, type], rows: Sequence[Values]) -> Any:
         """No statement is prepared, so the rows go in one, as arrays, and it is planned once."""
@@ -144,8 +148,14 @@ class Postgres(Database):
     def has_row_policies(self, table: str) -> bool:
         return bool(self._connection.execute("SELECT row_security_active(%s)", [quoted(table)]).fetchone()[0])
 
-    def crash_risks(self, table: str) -> list[str]:
-        return [risk for (risk,) in self._connection.execute(_CRASH_RISKS, [quoted(table)])]
+    def may_write(self, table: str) -> bool:
+        return bool(self._connection.execute(_MAY_WRITE, [quoted(table)]).fetchone()[0])
+
+    def check_durable(self, table: str) -> None:
+        if self.execute("SHOW fsync")[0] == "off":
+            logging.getLogger(__name__).warning("fsync is off, so a power cut can lose rows of %s.", brief(table))
+        for (name,) in self._connection.execute(_UNLOGGED, {"table": quoted(table)}):
+            raise ValueError(f"a crash would empty {brief(name)}, which is UNLOGGED: ALTER it, SET LOGGED")
 
     def may_pass(self, error: Exception) -> bool:
         state = getattr(error, "sqlstate", None)

@@ -38,30 +38,33 @@ _SUITED: Final[dict[type, tuple[str, ...]]] = {
     dict: ("jsonb", "json", "text"),
 }
 _READ_FROM_TEXT: Final = ("uuid", "json", "jsonb", "inet", "cidr")
-_MERGING_SPELLINGS: Final = ("uuid", "citext", "bpchar", "inet", "cidr")
+_MERGING_SPELLINGS: Final = ("uuid", "citext", "bpchar", "inet", "cidr", "jsonb")
 
 _BASE_TYPES: Final = """
 WITH RECURSIVE chain (name, id, modifier) AS (
-    SELECT attname, atttypid, atttypmod FROM pg_attribute WHERE attrelid = %s::regclass AND attnum > 0
+    SELECT attname, atttypid, atttypmod FROM pg_attribute WHERE attrelid = %(table)s::regclass AND attnum > 0
     UNION ALL SELECT name, typbasetype, typtypmod FROM chain JOIN pg_type ON oid = id WHERE typtype = 'd'
 )
-SELECT name, typname, format_type(id, NULL), typtype = 'e', modifier
+SELECT name, typname, format_type(id, NULL), typtype = 'e', modifier, EXISTS (
+    SELECT FROM pg_attribute, pg_index, unnest(indkey::int2[], indcollation::oid[]) AS part (number, rule), pg_collation
+    WHERE (attrelid, attname, indrelid, number) = (%(table)s::regclass, name, attrelid, attnum) AND indisunique
+        AND pg_collation.oid IN (rule, attcollation) AND NOT collisdeterministic)
 FROM chain JOIN pg_type ON oid = id WHERE typtype <> 'd'
 """
 
 
 def slots(connection: psycopg.Connection[Any], table: str, columns: Mapping[str, type]) -> dict[str, Slot]:
-    types = {name: rest for name, *rest in connection.execute(_BASE_TYPES, [quoted(table)])}
+    types = {name: rest for name, *rest in connection.execute(_BASE_TYPES, {"table": quoted(table)})}
     found = {}
     for name, kind in columns.items():
-        base, spelled, is_enum, modifier = types.get(name, (None, None, False, -1))
-        merges = kind is str and base in _MERGING_SPELLINGS
-        if kind is str and (is_enum or base in _READ_FROM_TEXT):
-            found[name] = Slot(f"::{spelled}", merges_spellings=merges)
-        elif base not in _SUITED[kind]:
+        base, spelled, is_enum, modifier, is_collated = types.get(name, (None, None, False, -1, False))
+        is_parsed = kind is str and (is_enum or base in _READ_FROM_TEXT)
+        if base not in _SUITED[kind] and not is_parsed:
             raise unsuitable(name, kind, spelled)
-        elif merges:
-            found[name] = Slot(merges_spellings=True)
+        if kind is str:
+            # Spaces past a VARCHAR's length are cut off in silence.
+            fits = partial(_is_no_longer, modifier - 4) if base == "varchar" and modifier >= 0 else None
+            found[name] = Slot(f"::{spelled}" * is_parsed, fits, is_collated or base in _MERGING_SPELLINGS)
         elif kind is datetime:
             cast = " AT TIME ZONE 'UTC'" if base == "timestamp" else ""
             found[name] = Slot(cast, partial(_has_no_more_digits, modifier) if modifier >= 0 else None)
@@ -69,6 +72,10 @@ def slots(connection: psycopg.Connection[Any], table: str, columns: Mapping[str,
             scale = (((modifier - 4) & 0x7FF) ^ 0x400) - 0x400  # 11 bits, with a sign
             found[name] = Slot(fits=partial(_needs_no_rounding, Fraction(10) ** scale))
     return found
+
+
+def _is_no_longer(length: int, text: str | None) -> bool:
+    return text is None or len(text) <= length
 
 
 def _has_no_more_digits(digits: int, time: str | None) -> bool:

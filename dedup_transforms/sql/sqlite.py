@@ -12,7 +12,6 @@ from typing import Any, ClassVar, Final
 from uuid import UUID
 
 from dedup_transforms.core.errors import SettingError, brief
-from dedup_transforms.core.records.versions import read_decimal
 from dedup_transforms.sql.database import Database, Slot, Values, mentions, quoted, unsuitable
 
 _ERROR, _BUSY, _LOCKED, _FULL = 1, 5, 6, 13  # SQLite's result codes, which Python 3.10 doesn't name.
@@ -20,9 +19,10 @@ _ERROR, _BUSY, _LOCKED, _FULL = 1, 5, 6, 13  # SQLite's result codes, which Pyth
 _AFFINITIES: Final = (
     ("INTEGER", "INT"),
     ("TEXT", "CHAR|CLOB|TEXT"),
-    ("BLOB", "BLOB|^$|^ANY$"),
+    ("BLOB", "BLOB|^$"),
     ("REAL", "REAL|FLOA|DOUB"),
 )
+_NUMBER: Final = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(?:[eE][-+]?(\d+))?\s*", re.ASCII)
 _SUITED: Final[dict[str, list[type]]] = {
     "INTEGER": [int, bool],
     "REAL": [float, Decimal],
@@ -85,18 +85,20 @@ class Sqlite(Database):
 
     def fetch(self, start: str, end: str, columns: Mapping[str, type], rows: Sequence[Values]) -> list[Any]:
         with self._statement(start, end, columns, rows) as statement:
-            return [value for row in rows for (value,) in self._connection.execute(statement, row)]
+            return [found for row in rows for found in self._connection.execute(statement, row)]
 
     def slots(self, table: str, columns: Mapping[str, type]) -> dict[str, Slot]:
         query = 'SELECT type, "notnull" FROM pragma_table_info(?) WHERE name = ? COLLATE NOCASE'
         collated = {name for (name,) in self._connection.execute(_COLLATED_KEYS, [table])}
+        definitions = dict(self._connection.execute(_DEFINITIONS, {"table": table}))
+        is_strict = re.search(r"(?i)\)[\s\w,]*\bSTRICT\b[\s\w,]*$", definitions.get("table", ""))
         slots = {}
         for name, kind in columns.items():
             declared, is_required = self._connection.execute(query, [table, name]).fetchone() or (None, 0)
-            affinity = _affinity(declared or "")
+            affinity = "BLOB" if is_strict and declared == "ANY" else _affinity(declared or "")
             if declared is None or kind not in _SUITED.get(affinity, [kind]):
                 raise unsuitable(name, kind, declared)
-            converts = affinity in ("REAL", "NUMERIC") and kind in (str, Decimal)
+            converts = affinity in ("REAL", "NUMERIC") and kind in (str, Decimal, dict)
             merges = kind is str and name.lower() in collated
             if is_required or converts or merges:
                 fits = partial(_fits, bool(is_required), kind if converts else None)
@@ -176,9 +178,9 @@ def _affinity(declared: str) -> str:
 def _fits(is_required: bool, converted: type | None, value: Any) -> bool:
     if value is None:
         return not is_required
-    if converted is None or (number := read_decimal(value.strip())) is None:
+    if converted is None or not (found := _NUMBER.fullmatch(value)):
         return True
-    return converted is Decimal and Decimal(f"{float(number):.15g}") == number
+    return converted is not str and len(found[2] or "") < 4 and Decimal(f"{float(value):.15g}") == Decimal(value)
 
 
 def _may_read(kind: str, definition: str, columns: Collection[str]) -> bool:

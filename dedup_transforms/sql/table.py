@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Final, TypeVar
 
 from dedup_transforms.core.errors import SettingError, SettingTypeError, brief
-from dedup_transforms.sql.database import Database, lock_number
-from dedup_transforms.sql.inserts import FORMAT, Inserts, Misfit
+from dedup_transforms.sql.database import FORMAT, Database, lock_number
+from dedup_transforms.sql.inserts import Inserts, Misfit
 from dedup_transforms.sql.rows import SinkRow
 from dedup_transforms.sql.sqlite import Sqlite
 
@@ -28,7 +28,7 @@ class Table:
         self._statements = statements
         self._database = statements.database
         self._patience = patience
-        self._checked = False
+        self._is_open = False
 
     def insert(self, rows: Sequence[SinkRow]) -> dict[int, Exception]:
         """Returns the error of each row that is refused for a fault of its own, by its index.
@@ -36,22 +36,26 @@ class Table:
         Raises ConnectionError if the database stays away, and ValueError if the table can take no row.
         """
         refusal = self._patiently(lambda: self._write(rows), self._patience)
-        if refusal is None:
-            return {}
+        if isinstance(refusal, dict):
+            return refusal
         if len(rows) == 1:
             return {0: refusal}
         half = len(rows) // 2
         return self.insert(rows[:half]) | {half + n: error for n, error in self.insert(rows[half:]).items()}
 
+    def open(self) -> None:
+        if not self._is_open:
+            self.insert([])
+
     def check(self) -> None:
         """Tries once to open the table, and closes it."""
         try:
-            self._patiently(self._open, 0)
+            self._patiently(lambda: self._write([]), 0)
         finally:
             self.close()
 
     def close(self) -> None:
-        self._checked = False
+        self._is_open = False
         self._database.close()
 
     def _patiently(self, work: Callable[[], T], patience: float) -> T:
@@ -73,13 +77,13 @@ class Table:
                 time.sleep(pause)
                 pause = min(2 * pause, 5)
 
-    def _write(self, rows: Sequence[SinkRow]) -> Exception | None:
-        """Writes all the rows, or none and returns the refusal."""
-        if not self._checked:
-            self._open()
+    def _write(self, rows: Sequence[SinkRow]) -> dict[int, Exception] | Exception:
+        """Returns the errors of the rows that were left out, or writes none and returns the refusal."""
+        if not self._is_open:
+            self._check(self._statements.open, [lock_number(self.name.encode())])
+            self._is_open = True
         try:
-            if rows:
-                self._statements.write(rows)
+            return self._statements.write(rows) if rows else {}
         except Misfit as error:
             return error
         except Exception as error:
@@ -88,24 +92,15 @@ class Table:
                     raise
                 raise self._unusable(error) from error
             if len(rows) == 1:
-                self._check(create=False)
+                self._check(self._statements.check)
                 if self._statements.is_unavoidable(error, rows[0]):
                     raise self._unusable(error) from error
             return error
-        return None
 
-    def _open(self) -> None:
-        self._check(create=True)
-        for warning in self._statements.warnings():
-            _LOGGER.warning("%s", warning)
-        self._checked = True
-
-    def _check(self, create: bool) -> None:
+    def _check(self, work: Callable[[], None], locks: Sequence[int] = ()) -> None:
         try:
-            with self._database.transaction([lock_number(self.name.encode())] if create else []):
-                if create:
-                    self._statements.create()
-                self._statements.check()
+            with self._database.transaction(locks):
+                work()
         except Exception as error:
             if self._database.may_pass(error):
                 raise
