@@ -26,7 +26,9 @@ _TYPES: Final[dict[str, type]] = {
     "uuid": UUID,
     "json": dict,
 }
-_COLUMN: Final = re.compile(r"(?P<name>[^:=]+):(?P<type>[^=]*)(?:=(?P<source>.*))?", re.DOTALL)
+_COLUMN: Final = re.compile(
+    r"(?P<name>[^:=]+):(?P<type>[^:=]*)(?::(?P<form>[^=]+))?(?:=(?P<source>.*))?", re.DOTALL
+)
 
 
 def add_table_options(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +38,8 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="NAME:TYPE=EXPR",
         help="store this JMESPath expression (default: the field NAME) in a typed column, instead of the"
-        f" whole value; repeat it for each. TYPE is one of {', '.join(_TYPES)}",
+        f" whole value; repeat it for each. TYPE is one of {', '.join(_TYPES)};"
+        " a time's unit or format may follow, as in datetime:days",
     )
     table.add_argument(
         "--key-column",
@@ -55,11 +58,11 @@ def table_settings(args: argparse.Namespace) -> dict[str, Any]:
     for flag, value in flags.items():
         if value is not None and not args.output_db:
             raise UsageError(f"{flag} needs --output-db and --output-table")
-    columns: dict[str, tuple[Expression, type]] = {}
+    columns: dict[str, tuple[Any, ...]] = {}
     for text in args.column or ():
         if (found := _COLUMN.fullmatch(text)) is None:
             raise UsageError(f"--column must be as in cents:int=after.cents, not {brief(text)}")
-        name, kind, source = found.groups()
+        name, kind, form, source = found.groups()
         if kind.lower() not in _TYPES:
             raise UsageError(f"the type of a --column is one of {', '.join(_TYPES)}, not {brief(kind)}")
         if name in columns:
@@ -67,6 +70,7 @@ def table_settings(args: argparse.Namespace) -> dict[str, Any]:
         columns[name] = (
             _expression("--column", json.dumps(name) if source is None else source),
             _TYPES[kind.lower()],
+            *filter(None, [form]),
         )
     settings: dict[str, Any] = {"columns": columns, "value": None} if columns else {}
     for name in args.key_column or ():

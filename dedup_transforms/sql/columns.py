@@ -10,15 +10,27 @@ from uuid import UUID
 
 import numpy as np
 
-from dedup_transforms.core.errors import BadRecord, SettingError, SettingTypeError, brief
+from dedup_transforms.core.errors import (
+    BadRecord,
+    Doubtful,
+    SettingError,
+    SettingTypeError,
+    as_bad_record,
+    brief,
+    call,
+)
+from dedup_transforms.core.records.deletes import as_bool
+from dedup_transforms.core.records.expression import Expression
 from dedup_transforms.core.records.fields import MISSING, Field, get_field
 from dedup_transforms.core.records.reading import Function, is_field
 from dedup_transforms.core.records.times import TimeReader
 from dedup_transforms.core.records.versions import read_decimal
 from dedup_transforms.sql.database import check_name
 from dedup_transforms.sql.json_text import json_column
+from dedup_transforms.sql.unavailable import MARK, is_unavailable
 
-ColumnSettings = Mapping[str, tuple[Field | Function, type] | type]
+ColumnSettings = Mapping[str, tuple[Field | Function, type] | tuple[Field | Function, type, str] | type]
+TIME_SETTINGS: Final = ("time_unit", "time_format", "timezone")
 
 _EPOCH: Final = datetime(1970, 1, 1)
 _MAX_EXPONENT: Final = 1000  # Written out, 1e999999999 would fill the memory.
@@ -29,19 +41,31 @@ class Column(NamedTuple):
     source: Field | Function
     kind: type
     is_key: bool
+    times: TimeReader | None
+    may_be_unavailable: bool
 
-    def read(self, record: Any, times: TimeReader) -> Any:
+    def read(self, record: Any) -> Any:
         """The value to store: None, a bool, an int, a float, bytes or text. Raises BadRecord."""
+        value = None
         try:
-            value = self.source(record) if callable(self.source) else get_field(record, self.source)
+            value = call(self.source, record) if callable(self.source) else get_field(record, self.source)
+            if type(value) is self.kind is int and -(2**63) <= value < 2**63:  # The usual value, at less cost
+                return value
             is_empty = isinstance(value, str) and not value and (self.is_key or self.kind is not str)
             if value is not MISSING and value is not None and not is_empty:
-                return self._convert(value, times)
+                return self._convert(value)
         except Exception as error:
-            cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
-            raise BadRecord(
-                "unencodable", f"the column {self.name!r} takes {self.kind.__name__}: {cause}"
-            ) from error
+            if self.may_be_unavailable and is_unavailable(value):
+                return MARK
+            what = f"the column {self.name!r} takes {self.kind.__name__}"
+            if isinstance(error, Doubtful) and self.times:
+                own = 'A column can have a unit or format of its own, as in ("at", datetime, "days")'
+                raise BadRecord(
+                    "bad_time", f"{what}: {error}" + f". {own}" * ("time_unit" in str(error))
+                ) from error
+            if isinstance(error, ValueError):
+                raise BadRecord("unencodable", f"{what}: {error}") from error
+            raise as_bad_record(error, "unencodable", what) from error
         if self.is_key:
             raise BadRecord(
                 "missing_key",
@@ -50,9 +74,9 @@ class Column(NamedTuple):
             )
         return None
 
-    def _convert(self, value: Any, times: TimeReader) -> Any:
-        if self.kind is datetime:
-            moment = _EPOCH + timedelta(microseconds=times.read(value))
+    def _convert(self, value: Any) -> Any:
+        if self.times:
+            moment = _EPOCH + timedelta(microseconds=self.times.read(value))
             return moment.isoformat(timespec="microseconds") + "Z"
         stored = _CONVERTERS[self.kind](value)
         if self.is_key and self.kind is Decimal and "." in stored:
@@ -60,7 +84,17 @@ class Column(NamedTuple):
         return stored
 
 
-def read_columns(columns: ColumnSettings, key_columns: str | Sequence[str] | None) -> tuple[Column, ...]:
+def read_columns(
+    columns: ColumnSettings | None,
+    key_columns: str | Sequence[str] | None,
+    reading: Mapping[str, Any],
+    is_upsert: bool,
+) -> tuple[Column, ...]:
+    """`reading` has the sink's settings for times."""
+    if columns is None:
+        if key_columns is not None:
+            raise SettingError("$key_columns names some of $columns: give those too")
+        return ()
     if not isinstance(columns, Mapping) or not columns:
         raise SettingTypeError(
             '$columns must be a dict such as {"cents": ("after.cents", int)}, not $value',
@@ -69,15 +103,21 @@ def read_columns(columns: ColumnSettings, key_columns: str | Sequence[str] | Non
     keys = list(key_columns) if isinstance(key_columns, list | tuple) else [key_columns]
     if key_columns is not None and not (keys and all(isinstance(k, str) and k in columns for k in keys)):
         raise SettingError("$key_columns must name some of $columns, not $value", value=brief(key_columns))
-    read = tuple(_read_column(name, setting, name in keys) for name, setting in columns.items())
+    read = tuple(
+        _read_column(name, setting, name in keys, reading, is_upsert) for name, setting in columns.items()
+    )
     if len({name.lower() for name in columns}) < len(read):
         raise SettingError("$columns has names that differ only by case, which SQLite takes as one")
     return read
 
 
-def _read_column(name: str, setting: Any, is_key: bool) -> Column:
+def _read_column(
+    name: str, setting: Any, is_key: bool, reading: Mapping[str, Any], is_upsert: bool
+) -> Column:
     check_name(name, "each of $columns must have")
-    source, kind = setting if isinstance(setting, tuple | list) and len(setting) == 2 else (name, setting)
+    parts = setting if isinstance(setting, tuple | list) else (name, setting)
+    form = parts[2] if len(parts) == 3 and parts[1] is datetime and isinstance(parts[2], str) else None
+    source, kind = parts[:2] if form or len(parts) == 2 else (None, None)
     kind = dict if kind is list else kind
     if not (callable(source) or is_field(source)) or kind not in (datetime, *_CONVERTERS):
         raise SettingTypeError(
@@ -88,15 +128,14 @@ def _read_column(name: str, setting: Any, is_key: bool) -> Column:
         )
     if is_key and kind in (float, dict):
         raise SettingError("$key_columns can't have $name: floats and JSON make no key", name=brief(name))
-    return Column(name, source, kind, is_key)
-
-
-def as_bool(value: Any) -> bool:
-    if isinstance(value, numbers.Integral | np.bool_) and value in (0, 1):
-        return bool(value)
-    if isinstance(value, str) and value.lower() in ("true", "false", "1", "0"):
-        return value.lower() in ("true", "1")
-    raise ValueError(f"{brief(value)} is neither true nor false")
+    unit, time_format, zone = map(reading.get, TIME_SETTINGS)
+    plain = source.fields[0] if isinstance(source, Expression) and source.is_name else source
+    if form:
+        unit, time_format = (None, form) if "%" in form else (form, None)
+    elif reading.get("event_time") is not None and (is_key or reading["event_time"] not in (source, plain)):
+        unit = time_format = None  # They are another field's, or would change keys that are stored.
+    times = TimeReader(unit, time_format, zone, strict=True) if kind is datetime else None
+    return Column(name, source, kind, is_key, times, is_upsert and not is_key)
 
 
 def _as_number(value: Any) -> Decimal:

@@ -12,7 +12,16 @@ from typing import Final
 import msgspec
 
 from dedup_transforms.core.errors import SettingError, brief
-from dedup_transforms.sql.database import FORMAT, Database, Slot, Values, check_format, check_name, lock_number, quoted
+from dedup_transforms.sql.database import (
+    FORMAT,
+    Database,
+    Slot,
+    Values,
+    check_format,
+    check_name,
+    lock_number,
+    quoted,
+)
 from dedup_transforms.sql.rows import RowMaker, SinkRow
 from dedup_transforms.sql.side_table import SideTable
 
@@ -59,9 +68,11 @@ class Inserts:
         # Looking first spares a user who has a table the right to create one.
         if not database.exists(self.name):
             self._create()
-        # Other key columns speak for themselves, and a writer that only inserts needs no right to a side table.
+        # Other keys speak for themselves, and a writer that only inserts needs no right to a side table.
         is_opaque = self.has_format or Decimal in map(self._typed.get, self._key)
-        has_side = self._maker.order or ((is_opaque or database.exists(side.name)) and database.may_write(side.name))
+        has_side = self._maker.order or (
+            (is_opaque or database.exists(side.name)) and database.may_write(side.name)
+        )
         if has_side:
             side.open()
         self.check()
@@ -113,7 +124,7 @@ class Inserts:
         )
 
     def _agree_on_settings(self) -> None:
-        side, settings = self.side, self._maker.describe().encode(errors="backslashreplace")
+        side, settings = self.side, self._maker.description.encode(errors="backslashreplace")
         stored = side.get([_SETTINGS, _READING])
         is_used = self._has_policies or any(
             self.database.execute(f"SELECT 1 FROM {rows} LIMIT 1")
@@ -126,7 +137,9 @@ class Inserts:
                 " key, order_by and lifetime, or another table. If they give the same values, say so:"
                 f" DELETE FROM {quoted(side.name)} WHERE length(key_hash) = 0"
             )
-        reading = self._maker.continue_from(msgspec.json.decode(stored.get(_READING, b"{}")) if is_used else None)
+        reading = self._maker.continue_from(
+            msgspec.json.decode(stored.get(_READING, b"{}")) if is_used else None
+        )
         if (agreed := {_SETTINGS: settings, _READING: msgspec.json.encode(reading)}) != stored:
             side.put([(key, value, True) for key, value in agreed.items()])
 

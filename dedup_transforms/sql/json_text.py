@@ -12,6 +12,7 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from dedup_transforms.core.records.fields import members
+from dedup_transforms.core.records.keys import LongNumber
 
 _encode_with_numbers: Final = msgspec.json.Encoder(decimal_format="number").encode
 
@@ -30,6 +31,8 @@ def record_bytes(value: Any) -> bytes:
 
 def _for_json(value: Any) -> Any:
     """The encoder would drop field names, write NaN as null, and refuse protobuf, NumPy and pandas."""
+    if isinstance(value, LongNumber):
+        return msgspec.Raw(str(value))
     if isinstance(value, Message):
         pool = value.DESCRIPTOR.file.pool
         return json_format.MessageToDict(value, preserving_proto_field_name=True, descriptor_pool=pool)

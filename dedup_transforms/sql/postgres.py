@@ -33,7 +33,8 @@ SELECT oid::regclass::text FROM pg_class WHERE relpersistence = 'u' AND relkind 
     AND (oid = %(table)s::regclass OR oid IN (SELECT relid FROM pg_partition_tree(%(table)s::regclass)))
 """
 _MAY_WRITE: Final = """
-SELECT bool_and(coalesce(has_table_privilege(to_regclass(%s), need), has_schema_privilege(current_schema, 'CREATE')))
+SELECT bool_and(coalesce(has_table_privilege(to_regclass(%s), need),
+    has_schema_privilege(current_schema, 'CREATE')))
 FROM unnest('{SELECT,INSERT,UPDATE}'::text[]) AS need
 """
 
@@ -153,7 +154,9 @@ class Postgres(Database):
 
     def check_durable(self, table: str) -> None:
         if self.execute("SHOW fsync")[0] == "off":
-            logging.getLogger(__name__).warning("fsync is off, so a power cut can lose rows of %s.", brief(table))
+            logging.getLogger(__name__).warning(
+                "fsync is off, so a power cut can lose rows of %s.", brief(table)
+            )
         for (name,) in self._connection.execute(_UNLOGGED, {"table": quoted(table)}):
             raise ValueError(f"a crash would empty {brief(name)}, which is UNLOGGED: ALTER it, SET LOGGED")
 

@@ -46,8 +46,9 @@ WITH RECURSIVE chain (name, id, modifier) AS (
     UNION ALL SELECT name, typbasetype, typtypmod FROM chain JOIN pg_type ON oid = id WHERE typtype = 'd'
 )
 SELECT name, typname, format_type(id, NULL), typtype = 'e', modifier, EXISTS (
-    SELECT FROM pg_attribute, pg_index, unnest(indkey::int2[], indcollation::oid[]) AS part (number, rule), pg_collation
-    WHERE (attrelid, attname, indrelid, number) = (%(table)s::regclass, name, attrelid, attnum) AND indisunique
+    SELECT FROM pg_attribute JOIN pg_index ON indrelid = attrelid AND indisunique,
+        unnest(indkey::int2[], indcollation::oid[]) AS part (number, rule), pg_collation
+    WHERE (attrelid, attname, attnum) = (%(table)s::regclass, name, number)
         AND pg_collation.oid IN (rule, attcollation) AND NOT collisdeterministic)
 FROM chain JOIN pg_type ON oid = id WHERE typtype <> 'd'
 """

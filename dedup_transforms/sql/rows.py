@@ -1,29 +1,28 @@
 """From an element to the row that the SQL sink stores."""
 
 import enum
-import re
-from collections.abc import Sequence
-from datetime import tzinfo
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any, Final, NamedTuple
 
-from dedup_transforms.core.errors import BadRecord, SettingError, SettingTypeError, brief
-from dedup_transforms.core.records.fields import MISSING, Field, get_field
-from dedup_transforms.core.records.keys import encode_key
-from dedup_transforms.core.records.reading import (
-    EventTimeReader,
-    Function,
-    KeyReader,
-    Selector,
-    as_bad_record,
-    check_function,
-    is_field,
-    parse_record,
-)
-from dedup_transforms.core.records.times import TimeReader
-from dedup_transforms.core.records.versions import OrderBy, VersionReader, time_version
-from dedup_transforms.sql.columns import Column, as_bool
+import msgspec
+from xxhash import xxh3_64_digest
+
+from dedup_transforms.core.errors import SettingError, SettingTypeError, as_bad_record, call
+from dedup_transforms.core.extractor import Extractor
+from dedup_transforms.core.micros import LATEST, NEVER
+from dedup_transforms.core.records.deletes import check_delete_when, is_delete
+from dedup_transforms.core.records.fields import Field
+from dedup_transforms.core.records.keys import CONTENT
+from dedup_transforms.core.records.reading import Function, Selector, check_function, parse_record
+from dedup_transforms.core.records.versions import OrderBy, time_version
+from dedup_transforms.core.settings import Settings
+from dedup_transforms.sql.columns import TIME_SETTINGS, Column, ColumnSettings, read_columns
 from dedup_transforms.sql.database import Values
 from dedup_transforms.sql.json_text import record_bytes
+from dedup_transforms.sql.unavailable import MARK, Path, find_gaps
 
 
 class Order(enum.Enum):
@@ -33,125 +32,131 @@ class Order(enum.Enum):
 BY_EVENT_TIME: Final = Order.EVENT_TIME
 """As `order_by`: the event time is the version, as it is for `--keep latest` with no `--order-by`."""
 
+Gap = tuple[str, Path]
+"""A column, and where in it a change lacks a value."""
+
+_sorted_json: Final = msgspec.json.Encoder(order="sorted").encode
+
 
 class SinkRow(NamedTuple):
     key: bytes
     """The key's encoding."""
     event_time: int
-    record: bytes
-    values: Values = ()
-    """Those of the typed columns, which take the record's place."""
+    values: Values
+    """Those of the typed columns, or the whole record."""
     version: bytes = b""
+    stamp: bytes = b""
+    """The version, a zero byte, and 8 bytes each of a digest of the values and of the record."""
     is_delete: bool = False
+    gaps: Sequence[Gap] = ()
 
     @property
     def size(self) -> int:
-        return len(self.record) + sum([len(v) for v in self.values if type(v) is str or type(v) is bytes])
+        return sum([len(v) for v in self.values if type(v) is str or type(v) is bytes])
+
+    def conflicts_with(self, stamp: bytes) -> bool:
+        """Whether that has the same version, and both another row and another record."""
+        own = self.stamp
+        return stamp.startswith(own[:-16]) and stamp[-16:-8] != own[-16:-8] and stamp[-8:] != own[-8:]
 
 
 class RowMaker:
-    """The settings are those of `WriteToSql`."""
+    """The settings are those of `WriteToSql`. `reading` are those that `Settings.of` takes as they are."""
 
     def __init__(
         self,
         key: Selector | None,
         *,
-        event_time: Field | Function | None = None,
-        parse: Function | None = None,
         value: Function | None = None,
-        ignore: Field | Sequence[Field] | None = None,
-        time_unit: str | None = None,
-        time_format: str | None = None,
-        timezone: str | tzinfo | None = None,
-        columns: Sequence[Column] = (),
+        columns: ColumnSettings | None = None,
+        key_columns: str | Sequence[str] | None = None,
         order_by: OrderBy | Order | None = None,
         delete_when: Field | Function | None = None,
+        **reading: Any,
     ) -> None:
-        check_function(parse, "parse", "json.loads")
-        if value is not None and not callable(value):
-            raise SettingTypeError(
-                '$value must be a function, such as lambda event: event["body"], not $given',
-                given=brief(value),
-            )
-        if columns and value is not None:
+        check_function(value, "value", 'lambda event: event["body"]')
+        if columns is not None and value is not None:
             raise SettingError("give $value (to store one blob) or $columns, not both")
-        if delete_when is not None:
-            _check_delete_when(delete_when, order_by)
-        self._times = EventTimeReader(event_time, TimeReader(time_unit, time_format, timezone), None)
-        self._column_times = TimeReader(timezone=timezone)
-        self._key_places = sorted(
-            (n for n, column in enumerate(columns) if column.is_key), key=lambda n: columns[n].name
-        )
-        if key is None and not self._key_places:
+        if key is None and key_columns is None:
             raise SettingTypeError("give $key, or $key_columns")
-        keys = None if key is None else KeyReader(key, ignore=ignore)
+        for setting, given in (("order_by", order_by), ("key_columns", key_columns)):
+            if reading.get("lifetime") is not None and given is not None:
+                raise SettingError(f"${setting} keeps one row a key, and $lifetime several: give one of them")
+        if delete_when is not None:
+            check_delete_when(delete_when)
+            if order_by is None:
+                raise SettingError("$delete_when needs $order_by, or a replay would bring deleted rows back")
+        self._value, self.delete_when = value, delete_when
+        self.columns = read_columns(columns, key_columns, reading, order_by is not None)
+        self._names = [column.name for column in self.columns] or ["record"]
+        if reading.get("event_time") is None and any(column.times for column in self.columns):
+            reading |= dict.fromkeys(TIME_SETTINGS)
         # The side table must know a row by what the table knows it by.
-        self._keys = None if self._key_places else keys
-        self._versions = None if order_by is None or isinstance(order_by, Order) else VersionReader(order_by)
-        self._is_by_time = order_by is BY_EVENT_TIME
-        self._reads_time = event_time is not None and (self._is_by_time or not self._key_places)
-        self._parse = parse
-        self._value = value
-        self._columns = columns
-        self._delete_when = delete_when
+        if keyed := sorted((column for column in self.columns if column.is_key), key=lambda each: each.name):
+            reading["ignore"] = None if key is CONTENT and order_by is None else reading.get("ignore")
+            key = partial(_read_all, keyed)
+        settings = Settings.of(
+            key,
+            max_future=None,
+            keeps_latest=order_by is not None,
+            order_by=None if order_by is BY_EVENT_TIME else order_by,
+            finds_conflicts=bool(reading.get("ignore")),
+            **reading,
+        )
+        if keyed and order_by is not BY_EVENT_TIME:  # No time is stored.
+            settings = replace(settings, times=Settings().times)
+        self.settings = settings
+        assert settings.keys is not None
+        described = settings.describe()
+        self.key = ", ".join(f"{column.name}:{column.kind.__name__}" for column in keyed) or described["key"]
+        self.order = described.get("order_by")
+        self.description = (
+            f"key {self.key}"
+            + f" less {described['ignore']}" * (key is CONTENT)
+            + ", with a lifetime" * (settings.rules.lifetime is not None)
+            + f", ordered by {self.order}" * (self.order is not None)
+        )
 
-    def describe_key(self) -> str:
-        if self._keys is not None:
-            return self._keys.describe()["key"]
-        key_columns = [self._columns[n] for n in self._key_places]
-        return ", ".join(f"{column.name}:{column.kind.__name__}" for column in key_columns)
-
-    def describe_order(self) -> str | None:
-        if self._versions is not None:
-            return self._versions.describe()["order_by"]
-        return BY_EVENT_TIME.value if self._is_by_time else None
+    def continue_from(self, stored: Mapping[str, str] | None) -> dict[str, str]:
+        """Reads records from now on as a table with this reading has them. Returns the reading to store."""
+        settings = self.settings
+        if stored is not None:
+            settings = settings.continuing(stored, settings.describe_reading())
+        self._extractor = Extractor(settings)
+        return settings.describe_reading()
 
     def make(self, element: Any, timestamp: int) -> SinkRow:
         """`timestamp`, in microseconds, stands in for a missing `event_time` setting. Raises BadRecord."""
-        record = element if self._parse is None else parse_record(self._parse, element)
-        key = b"" if self._keys is None else self._keys.read_key(record)
-        time = self._times.read_time(record, 0) if self._reads_time else timestamp
-        version = b""
-        if self._versions is not None:
-            version = self._versions.read(record)
-        elif self._is_by_time:
-            version = time_version(time)
-        is_delete = self._is_delete(record)
-        values = tuple(
-            column.read(record, self._column_times) if column.is_key or not is_delete else None
-            for column in self._columns
-        )
-        key = key or encode_key([values[n] for n in self._key_places])
-        return SinkRow(
-            key, time, b"" if values or is_delete else self._blob(element), values, version, is_delete
-        )
+        parse = self.settings.parse
+        record = element if parse is None else parse_record(parse, element)
+        read = self._extractor.read_one(record, LATEST)
+        time = timestamp if read.time == NEVER else read.time
+        deletes = self.delete_when is not None and is_delete(record, self.delete_when)
+        values = [column.read(record) if column.is_key or not deletes else None for column in self.columns]
+        values = values or [None if deletes else self._blob(element)]
+        if self.order is None:
+            return SinkRow(read.key, time, tuple(values))
+        version = read.version or time_version(time)
+        own = content = xxh3_64_digest(b"" if deletes else msgspec.msgpack.encode(values))
+        if read.digest:
+            content = read.digest.to_bytes(8, "big", signed=True)
+        else:  # With nothing to ignore, this tells a replay in a tenth of the time.
+            with suppress(TypeError, ValueError, RecursionError):
+                content = xxh3_64_digest(_sorted_json(record))
+        gaps = []
+        for place, value in enumerate(values):
+            if (type(value) is str or type(value) is bytes) and len(value) >= len(MARK):
+                paths = find_gaps(value)
+                gaps += [(self._names[place], path) for path in paths]
+                values[place] = None if () in paths else value
+        return SinkRow(read.key, time, tuple(values), version, version + b"\0" + own + content, deletes, gaps)
 
     def _blob(self, element: Any) -> bytes:
         try:
-            return record_bytes(element if self._value is None else self._value(element))
+            return record_bytes(element if self._value is None else call(self._value, element))
         except Exception as error:
-            raise BadRecord("unencodable", f"the record can't be stored: {error}") from error
-
-    def _is_delete(self, record: Any) -> bool:
-        if self._delete_when is None:
-            return False
-        try:
-            if callable(self._delete_when):
-                return bool(self._delete_when(record))
-            # Not by truthiness: the text "false", or the "c" of a mistaken `op`, would delete a row.
-            answer = get_field(record, self._delete_when)
-            return answer not in (MISSING, None, "") and as_bool(answer)
-        except Exception as error:
-            raise as_bad_record(error, "bad_payload", "it can't be told whether this is a delete") from error
+            raise as_bad_record(error, "unencodable", "the record can't be stored") from error
 
 
-def _check_delete_when(delete_when: object, order_by: object) -> None:
-    is_condition = isinstance(delete_when, str) and re.search("[=<>!]", delete_when)
-    if is_condition or not (callable(delete_when) or is_field(delete_when)):
-        raise SettingTypeError(
-            "$delete_when must be a field name, a function or an Expression such as"
-            " Expression(\"op == 'd'\"), not $value",
-            value=brief(delete_when),
-        )
-    if order_by is None:
-        raise SettingError("$delete_when needs $order_by, or a replay would bring deleted rows back")
+def _read_all(columns: Sequence[Column], record: Any) -> list[Any]:
+    return [column.read(record) for column in columns]

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from typing import Any, Final
+from typing import Final
 
 from dedup_transforms.core.errors import brief
 from dedup_transforms.sql.database import FORMAT, MAX_NAME_BYTES, Database, Values, check_format, quoted
@@ -26,23 +26,25 @@ class SideTable:
                 f"CREATE TABLE {quoted(self.name)} (format SMALLINT NOT NULL CHECK (format = {FORMAT}),"
                 f" {columns}PRIMARY KEY (key_hash))"
             )
-        check_format(self._database.execute(f"SELECT format FROM {quoted(self.name)} LIMIT 1"), brief(self.name))
+        check_format(
+            self._database.execute(f"SELECT format FROM {quoted(self.name)} LIMIT 1"), brief(self.name)
+        )
 
     def get(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
         start = f"SELECT held.key_hash, version FROM {quoted(self.name)} AS held,"
         end = "WHERE held.key_hash = given.key_hash"
         return dict(self._database.fetch(start, end, {"key_hash": bytes}, [(key,) for key in keys]))
 
-    def put(self, rows: Sequence[Values], condition: str = "") -> list[Any]:
-        """With a condition on the row that is `held`, returns the keys that were written. It locks all."""
+    def put(self, rows: Sequence[Values], condition: str = "1 = 1") -> list[bytes]:
+        """Locks all the keys, and returns those that are new, or whose `held` row meets the condition."""
         names = ", ".join(_COLUMNS)
         start = f"INSERT INTO {quoted(self.name)} AS held (format, {names}) SELECT {FORMAT}, {names} FROM"
-        end = "WHERE 1 = 1 ON CONFLICT (key_hash) DO UPDATE SET version = excluded.version, deleted = excluded.deleted"
+        end = (
+            "WHERE 1 = 1 ON CONFLICT (key_hash) DO UPDATE SET version = excluded.version,"
+            f" deleted = excluded.deleted WHERE {condition} RETURNING key_hash"
+        )
         try:
-            if condition:
-                return self._database.fetch(start, f"{end} WHERE {condition} RETURNING key_hash", _COLUMNS, rows)
-            self._database.write(start, end, _COLUMNS, rows)
-            return []
+            return [key for (key,) in self._database.fetch(start, end, _COLUMNS, rows)]
         except Exception as error:
             if self._database.is_refusal(error):  # Nothing in a row is a reason to refuse its version.
                 raise ValueError(f"in {brief(self.name)}, {error}") from error

@@ -7,22 +7,22 @@ from typing import Any, TypeAlias
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
+from dedup_transforms.beam.runtime.graph_checks import (
+    Discard,
+    read_discard,
+    refuse_repeated_results,
+    require_kept,
+)
 from dedup_transforms.beam.runtime.inputs import check_fields
 from dedup_transforms.beam.runtime.reporting import count, error_row
 from dedup_transforms.beam.runtime.unpacking import Outputs
-from dedup_transforms.beam.runtime.watching import (
-    Discard,
-    read_discard,
-    warn_if_unread,
-    warn_of_further_results,
-)
 from dedup_transforms.core.micros import DurationLike
 from dedup_transforms.core.records.fields import Field
 from dedup_transforms.core.records.reading import Function, Selector
 from dedup_transforms.core.records.versions import OrderBy
 from dedup_transforms.core.shard import names
 from dedup_transforms.log import warn
-from dedup_transforms.sql.columns import ColumnSettings, read_columns
+from dedup_transforms.sql.columns import ColumnSettings
 from dedup_transforms.sql.rows import Order
 from dedup_transforms.sql.writer import Batch, Failure, SqlWriter
 
@@ -50,22 +50,26 @@ class WriteToSql(beam.PTransform):
         parse: Turns an element into the record whose fields are read, such as `json.loads`.
         value: A function that picks what to store of an element, when there are no `columns`. Bytes and text
             are stored as they are, and anything else as JSON.
-        ignore: Fields to leave out of `CONTENT`.
-        time_unit: "s", "ms", "us", "ns", "days" or "ticks", for an `event_time` that is a number. By default,
-            and in `columns`, size decides.
-        time_format: A `strptime` format, for an `event_time` that is not ISO 8601.
+        ignore: Fields to leave out of `CONTENT`. With `order_by`, those in which a resend may differ.
+        time_unit: "s", "ms", "us", "ns", "days", "excel" or "ticks", for an `event_time` that is a number,
+            and its column. With no `event_time` it is for all datetime columns. By default, size decides.
+        time_format: Likewise, a `strptime` format.
         timezone: The zone of times that name none, in `event_time` and `columns`. By default UTC.
         batch_size: The most rows in one transaction.
         columns: Typed columns to store in place of the whole record: `{"id": int, "cents": ("after.cents",
             int)}`. Each is a type, for the field of the column's name, or a field name, `Expression` or
             function and a type. The types are int, float, Decimal, str, bool, bytes, datetime, date, UUID,
-            and dict for JSON. A missing field is NULL, and a value that doesn't fit goes to `failed`.
+            and dict for JSON. A missing field is NULL, and a value that doesn't fit goes to `failed`. A
+            datetime's unit or format may follow its type.
         key_columns: Those of `columns` that are the table's unique key.
         order_by: The version, as for `KeepLatest`. Only a higher one replaces its key's row, in whatever
-            order they come. Versions are kept in the table `<table>_dedup_versions`.
+            order they come, and an equal one with other content fails. Versions
+            are kept in the table `<table>_dedup_versions`.
         delete_when: A field name, an `Expression` such as `Expression("op == 'd'")`, or a function. If it is
             true of a higher version, the row is removed. It needs `order_by`.
-        discard: `["failed"]`, if that output is meant to go unread. Otherwise its first row logs a warning.
+        allow_placeholders: Take ids such as "NA" or "null" for real ones.
+        text_versions: Order versions that are neither numbers nor times by their letters.
+        discard: `["failed"]`, if that output is meant to go unread. Otherwise that is an error.
     """
 
     Outputs: TypeAlias = SqlOutputs
@@ -89,49 +93,36 @@ class WriteToSql(beam.PTransform):
         key_columns: str | Sequence[str] | None = None,
         order_by: OrderBy | Order | None = None,
         delete_when: Field | Function | None = None,
+        allow_placeholders: bool = False,
+        text_versions: bool = False,
         discard: Discard = (),
     ) -> None:
+        given = {
+            name: setting
+            for name, setting in locals().items()
+            if name not in ("self", "__class__", "discard")
+        }
         super().__init__()
-        self._writer = SqlWriter(
-            url,
-            table,
-            key,
-            event_time=event_time,
-            lifetime=lifetime,
-            parse=parse,
-            value=value,
-            ignore=ignore,
-            time_unit=time_unit,
-            time_format=time_format,
-            timezone=timezone,
-            batch_size=batch_size,
-            columns=columns,
-            key_columns=key_columns,
-            order_by=order_by,
-            delete_when=delete_when,
-        )
+        self._writer = SqlWriter(**given)
         self._discard = read_discard(discard, self.Outputs)
-        self._parse = parse
         self._fields = {
-            "key": key,
-            "event_time": event_time,
-            "ignore": ignore,
-            "columns": [column.source for column in read_columns(columns, None)] if columns else [],
-            "order_by": order_by,
-            "delete_when": delete_when,
+            name: given[name] for name in ("key", "event_time", "ignore", "order_by", "delete_when")
         }
 
     def display_data(self) -> dict[str, Any]:
-        return {"table": self._writer.table.name, "key": self._writer.rows.describe_key()}
+        return {"table": self._writer.table.name, "key": self._writer.rows.key}
 
     def expand(self, elements: beam.PCollection) -> Any:
-        check_fields(elements, self._parse, **self._fields)
-        if self._fields["order_by"] is None:
-            warn_of_further_results(elements)
+        rows = self._writer.rows
+        check_fields(
+            elements, rows.settings.parse, columns=[each.source for each in rows.columns], **self._fields
+        )
+        if rows.order is None:
+            refuse_repeated_results(elements)
         if not elements.windowing.is_default():
             elements |= names.LEAVE_WINDOWS >> beam.WindowInto(GlobalWindows())
         outputs = self.Outputs(failed=elements | names.INSERT >> beam.ParDo(_Insert(self._writer)))
-        warn_if_unread(outputs, self._discard)
+        require_kept(outputs, self._discard)
         return outputs
 
 

@@ -180,7 +180,9 @@ def _fits(is_required: bool, converted: type | None, value: Any) -> bool:
         return not is_required
     if converted is None or not (found := _NUMBER.fullmatch(value)):
         return True
-    return converted is not str and len(found[2] or "") < 4 and Decimal(f"{float(value):.15g}") == Decimal(value)
+    return (
+        converted is not str and len(found[2] or "") < 4 and Decimal(f"{float(value):.15g}") == Decimal(value)
+    )
 
 
 def _may_read(kind: str, definition: str, columns: Collection[str]) -> bool:

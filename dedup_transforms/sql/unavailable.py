@@ -22,7 +22,9 @@ _TEXTS: Final = (MARK, base64.b64encode(_BYTES).decode(), _BYTES.hex(), str(_UUI
 _SIGNS: Final = tuple(text.encode() for text in _TEXTS)
 # An array of numbers has one for each letter. Their encodings are many, but they repeat as the letters do.
 _REPEATS: Final = list(map(MARK.index, MARK))
-_ARRAY_START: Final = re.compile(rb"\[\s*(N),\s*\1,\s*N,\s*(N),\s*N,\s*\2,".replace(b"N", rb"(?:[^][{,\s]+|{[^{}]*})"))
+_ARRAY_START: Final = re.compile(
+    rb"\[\s*(N),\s*\1,\s*N,\s*(N),\s*N,\s*\2,".replace(b"N", rb"(?:[^][{,\s]+|{[^{}]*})")
+)
 _decode: Final = msgspec.json.Decoder(float_hook=Decimal).decode
 
 

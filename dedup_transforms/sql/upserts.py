@@ -61,13 +61,13 @@ class Upserts(Inserts):
     def check(self) -> None:
         super().check()
         self.side.put([])
-        if self._maker.deletes:
+        if self._maker.delete_when is not None:
             self._delete([])
         for name in self._key:
             if name in self._slots and self._slots[name].merges_spellings:
                 raise ValueError(
                     f"its key column {brief(name)} takes some different texts as one, so an older row could"
-                    " win. Make it plain text, and spell each key one way with fold(), or give it the type UUID"
+                    " win. Make it plain text, and spell keys one way with fold(), or give it the type UUID"
                 )
 
     def open(self) -> None:
@@ -86,12 +86,16 @@ class Upserts(Inserts):
             for key, row in sorted(highest.items())
         ]
         with self.database.transaction():
-            won = {key: highest[key] for (key,) in self.side.put(offers, _IS_HIGHER) if not highest[key].gaps}
+            won = {key: highest[key] for key in self.side.put(offers, _IS_HIGHER) if not highest[key].gaps}
             others = {n: (key, rows[n]) for n, key in enumerate(keys) if won.get(key) is not rows[n]}
             failed, patched = self._settle(others, won) if others else ({}, {})
             # Deletes go first, to free what a user's other unique columns may need.
             deleted = [self._values(key, row) for key, row in won.items() if row.is_delete]
-            deleted += [self._values(key, row) for key, row in highest.items() if key in patched and not patched[key].values]
+            deleted += [
+                self._values(key, row)
+                for key, row in highest.items()
+                if key in patched and not patched[key].values
+            ]
             if deleted:
                 self._delete(deleted)
             self._patch(patched)
@@ -122,7 +126,9 @@ class Upserts(Inserts):
 
     def _refuse_if_emptied(self, new_rows: int = 0) -> None:
         live = f"SELECT 1 FROM {quoted(self.side.name)} WHERE NOT deleted LIMIT 1 OFFSET {new_rows:d}"
-        is_emptied = f"CASE WHEN EXISTS (SELECT 1 FROM {quoted(self.name)}) THEN 1 = 0 ELSE EXISTS ({live}) END"
+        is_emptied = (
+            f"CASE WHEN EXISTS (SELECT 1 FROM {quoted(self.name)}) THEN 1 = 0 ELSE EXISTS ({live}) END"
+        )
         if not self._has_policies and self.database.execute(f"SELECT 1 WHERE {is_emptied}"):
             raise ValueError(
                 "it was emptied or dropped, and its versions would keep its rows from being written again."
@@ -156,7 +162,9 @@ class Upserts(Inserts):
                 held[key].catch_up(row, self._named(key, row))
         return failed, {key: each for key, each in held.items() if each.is_changed}
 
-    def _read(self, rows: Sequence[tuple[bytes, SinkRow]], won: Mapping[bytes, SinkRow]) -> dict[bytes, _Held]:
+    def _read(
+        self, rows: Sequence[tuple[bytes, SinkRow]], won: Mapping[bytes, SinkRow]
+    ) -> dict[bytes, _Held]:
         """What is stored for these rows' keys. Of the table itself, only what a gap could need is read."""
         if not (by_key := dict(rows)):
             return {}
@@ -171,7 +179,8 @@ class Upserts(Inserts):
             opened = list({name for _, (name, path) in gaps if path})
             named = {key: self._named(key, by_key[key]) for key, _ in gaps}
             own_keys = {key: {name: named[key][name] for name in self._key} for key in named}
-            texts = "".join(f", CAST(held.{quoted(n)} AS {self.database.TYPES[bytes if self._filled[n] is bytes else str]})" for n in opened)
+            types = ["TEXT" if self._filled[n] is not bytes else self.database.TYPES[bytes] for n in opened]
+            texts = "".join(map(", CAST(held.{} AS {})".format, map(quoted, opened), types))
             spare = min(set(map(str, range(len(self._key) + 1))) - set(self._key))  # A name for the hash
             start = f"SELECT given.{quoted(spare)}{texts} FROM {quoted(self.name)} AS held,"
             columns = {spare: bytes} | {name: self._filled[name] for name in self._key}
@@ -209,7 +218,8 @@ class Upserts(Inserts):
         return " AND ".join(f"held.{quoted(name)} = {self._selected([name])}" for name in self._key)
 
     def _delete(self, rows: Sequence[Values]) -> None:
-        start = f"FROM {quoted(self.name)} WHERE ({listed(self._key)}) IN (SELECT {self._selected(self._key)} FROM"
+        key, wanted = listed(self._key), self._selected(self._key)
+        start = f"FROM {quoted(self.name)} WHERE ({key}) IN (SELECT {wanted} FROM"
         given = (")", self._filled, rows)
         removed = self.database.write(f"DELETE {start}", *given)
         # A policy that forbids a delete raises nothing, and the version would say that the row is gone.

@@ -3,15 +3,19 @@ import sqlite3
 
 import psycopg
 
-from dedup_transforms.sql.inserts import Inserts
 from dedup_transforms.sql.rows import SinkRow
-from dedup_transforms.sql.table import Table, database_at
 from dedup_transforms.sql.writer import SqlWriter
 
 
-def table_at(url, name, lifetime=None, **settings):
-    """A table of whole records."""
-    return Table(Inserts(database_at(url), name, (), lifetime), **settings)
+def table_at(url, name, lifetime=None, patience=60):
+    """A table of whole records. The lifetime is in microseconds."""
+    table = SqlWriter(url, name, "id", lifetime=lifetime and f"{lifetime}us").table
+    table._patience = patience
+    return table
+
+
+def whole_row(key, time, record):
+    return SinkRow(key, time, (record,))
 
 
 def sql(url, statement):
@@ -35,7 +39,7 @@ def insert(url, table, rows, **settings):
 
 
 def rows(*records):
-    return [SinkRow(record, 0, record) for record in records]
+    return [whole_row(record, 0, record) for record in records]
 
 
 def send(url, table, elements, **settings):

@@ -7,8 +7,7 @@ import apache_beam as beam
 import pytest
 
 from dedup_transforms import WriteToSql
-from dedup_transforms.sql.rows import SinkRow
-from tests.sql.steps import insert, rows, sql, stored, table_at
+from tests.sql.steps import insert, rows, sql, stored, table_at, whole_row
 
 GOOD, BAD = b'{"v": 1}', b'{"w": 1000}'
 JSON = "encode(record, 'escape')::jsonb"
@@ -181,7 +180,7 @@ def test_a_missing_partition_is_the_fault_of_what_chooses_it(postgres, table):
         f" PARTITION BY RANGE (occurrence); CREATE TABLE p{table} PARTITION OF {table}"
         " FOR VALUES FROM (0) TO (10)",
     )
-    both = [SinkRow(b"a", 50, b"a"), SinkRow(b"b", 5, b"b")]
+    both = [whole_row(b"a", 50, b"a"), whole_row(b"b", 5, b"b")]
     assert list(insert(postgres.url, table, both, lifetime=1)) == [0]
     sql(postgres.url, f"ALTER TABLE {table} ALTER n DROP DEFAULT")
     with pytest.raises(ValueError, match=UNUSABLE):

@@ -10,6 +10,7 @@ import pytest
 
 from dedup_transforms.cli.errors import UsageError
 from dedup_transforms.cli.table_flags import add_table_options, table_settings
+from dedup_transforms.core.records.json_reader import JsonReader
 from dedup_transforms.sql.writer import SqlWriter
 from tests.sql.steps import reasons, send, sql, stored
 
@@ -82,6 +83,10 @@ def test_a_column_name_is_text(url, table):
         ("sqlite", "INT CHECK (v > 0)", int, 1, 0),
         ("sqlite", "DECIMAL(30, 2)", Decimal, 1.25, "12345678901234567.01"),
         ("sqlite", "STRING", str, "a", "007"),
+        ("sqlite", "ANY", str, "a", "007"),
+        ("sqlite", "JSON", str, "a", " 1e99999"),
+        ("sqlite", "JSON", dict, 7, 10**30 + 1),
+        ("postgres", "VARCHAR(2)", str, "ab", "ab "),
         ("postgres", "INT NOT NULL", int, 1, None),
         ("postgres", "SMALLINT", int, 1, 40000),
         ("postgres", "NUMERIC(10, 2)", Decimal, Decimal("1.250"), "1.005"),
@@ -112,6 +117,54 @@ def test_what_a_users_column_cannot_hold_fails(
     )
     assert send(url, table, records(bad, good), **keyed(kind, order_by=order_by)) == {0: "unwritable"}
     assert sql(url, f"SELECT * FROM {table}") == [(1, good, 7)]
+
+
+def test_a_strict_table_keeps_text_in_any_column(tmp_path):
+    url = f"sqlite:///{tmp_path}/x.db"
+    sql(url, "CREATE TABLE t (id INT PRIMARY KEY, v ANY) STRICT, WITHOUT ROWID")
+    assert send(url, "t", records("007"), **keyed(str)) == {}
+    assert stored(url, "t", "v") == ["007"]
+
+
+@pytest.mark.parametrize(
+    ("value", "form"),
+    [(19844, "days"), (45413, "excel"), (638501184000000000, "ticks"), (20240501, "%Y%m%d")],
+)
+def test_a_lookalike_time_needs_its_unit_or_format(tmp_path, value, form):
+    url, given = f"sqlite:///{tmp_path}/x.db", {"time_format" if "%" in form else "time_unit": form}
+    for settings in (
+        keyed(datetime),
+        keyed(datetime, event_time="id", time_unit="ms"),
+        {"key": "id", "event_time": "v", "lifetime": 1},
+    ):
+        assert send(url, "refused" + "s" * len(settings), records(value), **settings) == {0: "bad_time"}
+    flags = from_flags("--output-db=x", "--column=id:int", f"--column=v:datetime:{form}", "--key-column=id")
+    for n, settings in enumerate([keyed(datetime, **given), keyed(datetime, event_time="v", **given), flags]):
+        assert send(url, f"t{n}", records(value), **settings) == {}
+        assert stored(url, f"t{n}", "v") == ["2024-05-01T00:00:00.000000Z"]
+
+
+def test_a_local_time_that_came_twice_is_not_stored(url, table):
+    times = records("2024-10-27 02:30", "2024-10-27 03:30")
+    assert send(url, table, times, **keyed(datetime, timezone="Europe/Paris")) == {0: "bad_time"}
+    assert stored(url, table, "id") == [1]
+
+
+@pytest.mark.parametrize("settings", [{"key": "v"}, {"columns": {"v": str}, "key_columns": "v"}])
+def test_a_placeholder_is_no_key_unless_allowed(url, table, settings):
+    ids = records("NA", "1.23457E+15", "null", "real")
+    assert send(url, table, ids, **settings) == {0: "missing_key", 1: "bad_key", 2: "missing_key"}
+    assert send(url, table, ids, **settings, allow_placeholders=True) == {}
+    assert sql(url, f"SELECT count(*) FROM {table}") == [(4,)]
+
+
+def test_json_numbers_are_exact(url, table):
+    long = ["1.00000000000000000001", "1.00000000000000000002"]
+    lines = [b'{"v": %b}' % number.encode() for number in long]
+    columns = {"v": Decimal, "whole": (lambda record: record, dict)}
+    assert send(url, table, lines, parse=JsonReader().parse, columns=columns, key_columns="v") == {}
+    assert list(map(str, stored(url, table, "v"))) == long
+    assert [text.split(":")[1].strip(" }") for text in stored(url, table, "CAST(whole AS TEXT)")] == long
 
 
 def test_an_after_trigger_that_also_refuses_an_empty_row_blames_the_row(postgres, table):

@@ -12,10 +12,9 @@ import pytest
 from cluster.pgbouncer import find_pgbouncer, running_pgbouncer
 from cluster.postgres import Postgres
 from cluster.processes import HOST, wait_for
-from dedup_transforms.sql.rows import SinkRow
 from dedup_transforms.sql.writer import SqlWriter
 from tests.conftest import missing
-from tests.sql.steps import MIRROR, change, insert, reasons, rows, send, sql, stored, table_at
+from tests.sql.steps import MIRROR, change, insert, reasons, rows, send, sql, stored, table_at, whole_row
 
 HANG = 20
 """Seconds after which a writer with a patience of one or two has hung."""
@@ -88,13 +87,23 @@ def test_a_replay_is_not_acknowledged_before_a_synchronous_standby_has_its_rows(
     assert sql(postgres.url, "SELECT oid FROM pg_largeobject_metadata") == []
 
 
-def test_what_no_commit_can_make_durable_is_warned_of(postgres, table, caplog):
-    insert(postgres.url, table, [])
-    assert "fsync" in caplog.text
-    assert "UNLOGGED" not in caplog.text
-    sql(postgres.url, f"ALTER TABLE {table} SET UNLOGGED")
-    insert(postgres.url, table, [])
-    assert "UNLOGGED" in caplog.text
+@pytest.mark.parametrize("suffix", ["", "_dedup_versions"])
+def test_an_unlogged_table_is_refused(postgres, table, suffix, caplog):
+    send(postgres.url, table, [change(1, 1, 1)], **MIRROR)
+    assert "fsync is off" in caplog.text
+    sql(postgres.url, f"ALTER TABLE {table}{suffix} SET UNLOGGED")
+    with pytest.raises(ValueError, match=f"'{table}{suffix}', which is UNLOGGED"):
+        send(postgres.url, table, [change(1, 2, 2)], **MIRROR)
+
+
+def test_an_unlogged_partition_is_refused(postgres, table):
+    sql(
+        postgres.url,
+        f"CREATE TABLE {table} (id INT PRIMARY KEY) PARTITION BY RANGE (id);"
+        f" CREATE UNLOGGED TABLE p{table} PARTITION OF {table} DEFAULT",
+    )
+    with pytest.raises(ValueError, match="UNLOGGED"):
+        send(postgres.url, table, [{"id": 1}], columns={"id": int}, key_columns="id")
 
 
 @pytest.mark.parametrize("lifetime", [None, 10])
@@ -102,7 +111,7 @@ def test_writers_share_connections_and_leave_them_as_they_were(route, table, bac
     def writer(offset):
         with contextlib.closing(table_at(route, table, lifetime)) as sink:
             for step in range(12):
-                assert sink.insert([SinkRow(b"%d" % (10 * step + n), offset, b"") for n in range(10)]) == {}
+                assert sink.insert([whole_row(b"%d" % (10 * step + n), offset, b"") for n in range(10)]) == {}
 
     for writing in [background(writer, offset) for offset in range(3)]:
         writing.result()

@@ -22,8 +22,7 @@ from google.protobuf import descriptor_pb2, struct_pb2, timestamp_pb2, type_pb2
 
 from dedup_transforms import CONTENT, WriteToSql
 from dedup_transforms.core.errors import SettingError
-from dedup_transforms.sql.rows import SinkRow
-from tests.sql.steps import insert, sql, stored, table_at
+from tests.sql.steps import insert, send, sql, stored, table_at, whole_row
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "sql-sink-1.sql"
 
@@ -54,6 +53,38 @@ def test_a_table_of_format_1_still_hides_its_keys(tmp_path):
     url = f"sqlite:///{tmp_path}/old.db"
     write([{"id": "a", "again": True}, {"id": "b"}], url, "events", key="id")
     assert stored(url, "events") == [b'{"id":"a"}', b'{"id":"b"}']
+
+
+def test_an_unread_failure_is_an_error_unless_it_is_discarded(tmp_path):
+    def run(**settings):
+        with beam.Pipeline("FnApiRunner") as pipeline:
+            pipeline | beam.Create([{}]) | WriteToSql(f"sqlite:///{tmp_path}/x.db", "t", "id", **settings)
+
+    run(discard="failed")
+    with pytest.raises(Exception, match="discard"):
+        run()
+
+
+@pytest.mark.parametrize("setting", ["key", "parse", "value", "order_by", "delete_when", "columns"])
+def test_a_lost_connection_in_a_function_fails_no_record(tmp_path, monkeypatch, setting):
+    monkeypatch.setattr("dedup_transforms.core.errors._PAUSES", (0, 0))
+    faults = [TimeoutError(), *[ConnectionError()] * 3]
+
+    def look_up(record):
+        if faults:
+            raise faults.pop()
+        return record if setting == "parse" else 0
+
+    settings = {
+        "key": "id",
+        "order_by": "id",
+        setting: {"v": (look_up, int)} if setting == "columns" else look_up,
+    }
+    url = f"sqlite:///{tmp_path}/x.db"
+    with pytest.raises(ConnectionError):
+        send(url, "t", [{"id": 1}], **settings)
+    assert send(url, "t", [{"id": 1}], **settings) == {}
+    assert sql(url, "SELECT count(*) FROM t") == [(1,)]
 
 
 def test_content_keys_rows_and_chosen_values(url, table):
@@ -128,7 +159,7 @@ def test_a_row_that_breaks_a_users_index_is_refused_alone(url, table):
         "json_extract(CAST(record AS TEXT), '$.v')" if "sqlite" in url else "encode(record, 'escape')::jsonb"
     )
     sql(url, f"CREATE INDEX i{table} ON {table} (({field}))")
-    assert list(insert(url, table, [SinkRow(b"a", 0, b"{}"), SinkRow(b"b", 0, b"junk")])) == [1]
+    assert list(insert(url, table, [whole_row(b"a", 0, b"{}"), whole_row(b"b", 0, b"junk")])) == [1]
     assert stored(url, table) == [b"{}"]
 
 
@@ -137,7 +168,7 @@ def test_a_relative_path_does_not_move_with_the_worker(tmp_path, monkeypatch):
     sink = table_at("sqlite:///here.db", "t")
     (tmp_path / "worker").mkdir()
     monkeypatch.chdir("worker")
-    sink.insert([SinkRow(b"a", 0, b"a")])
+    sink.insert([whole_row(b"a", 0, b"a")])
     sink.close()
     assert stored(f"sqlite:///{tmp_path}/here.db", "t") == [b"a"]
 
@@ -160,7 +191,7 @@ def test_windowed_input_gives_its_timestamps(url, table):
 @pytest.mark.parametrize("name", ['x"; DROP TABLE y; --', "100% %s ?", "Größe", "a.b", "select"])
 def test_a_table_name_is_text(url, name):
     for lifetime, time in ((None, 0), (10, 50)):
-        assert insert(url, name, [SinkRow(b"k", time, b"v")], lifetime=lifetime) == {}
+        assert insert(url, name, [whole_row(b"k", time, b"v")], lifetime=lifetime) == {}
     assert stored(url, name, "event_time") == [0, 50]
 
 
@@ -189,7 +220,7 @@ def test_a_batch_keeps_the_rows_that_one_at_a_time_would(url, table):
     edge = 2**63 - 1000
     times = [*range(100), -edge, 1 - edge, edge, edge - 1]
     rows = [
-        SinkRow(b"%d" % rng.randrange(3), rng.choice(times) if n else -edge, b"%d" % n) for n in range(200)
+        whole_row(b"%d" % rng.randrange(3), rng.choice(times) if n else -edge, b"%d" % n) for n in range(200)
     ]
     for name, span in ((table, 10), (f"w{table}", 5000)):
         kept = []
@@ -198,7 +229,7 @@ def test_a_batch_keeps_the_rows_that_one_at_a_time_would(url, table):
                 kept.append(row)
         for batch in (rows[:10], rows[10:]):
             assert insert(url, name, batch, lifetime=span) == {}
-        assert stored(url, name) == sorted(row.record for row in kept)
+        assert stored(url, name) == sorted(row.values[0] for row in kept)
 
 
 def test_racing_writers_keep_rows_a_lifetime_apart(url, table):
@@ -208,7 +239,7 @@ def test_racing_writers_keep_rows_a_lifetime_apart(url, table):
         with contextlib.closing(table_at(url, table, lifetime=10)) as sink:
             for step in range(15):
                 start.wait(30)
-                sink.insert([SinkRow(b"%d" % key, 100 * step + offset, b"%d" % key) for key in range(10)])
+                sink.insert([whole_row(b"%d" % key, 100 * step + offset, b"%d" % key) for key in range(10)])
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(writer, range(4)))
@@ -219,9 +250,9 @@ def test_racing_writers_keep_rows_a_lifetime_apart(url, table):
 
 def test_a_lost_connection_is_retried(postgres, table):
     with contextlib.closing(table_at(postgres.url, table)) as sink, ThreadPoolExecutor(1) as pool:
-        sink.insert([SinkRow(b"a", 0, b"a")])
+        sink.insert([whole_row(b"a", 0, b"a")])
         postgres.stop()
-        writing = pool.submit(sink.insert, [SinkRow(b"a", 0, b"again"), SinkRow(b"b", 0, b"b")])
+        writing = pool.submit(sink.insert, [whole_row(b"a", 0, b"again"), whole_row(b"b", 0, b"b")])
         postgres.start()
         assert writing.result() == {}
     assert stored(postgres.url, table) == [b"a", b"b"]
@@ -230,7 +261,7 @@ def test_a_lost_connection_is_retried(postgres, table):
 def test_a_database_that_stays_away_is_an_error_without_the_password(postgres, table):
     wrong = postgres.url.replace(postgres.password, "hunter2")
     with pytest.raises(ConnectionError, match="password authentication failed") as raised:
-        insert(wrong, table, [SinkRow(b"a", 0, b"a")], patience=0.2)
+        insert(wrong, table, [whole_row(b"a", 0, b"a")], patience=0.2)
     assert "hunter2" not in str(raised.value)
 
 
@@ -250,7 +281,7 @@ def test_a_later_format_is_refused(url, table):
     sql(url, f"CREATE TABLE {table} ({columns}, PRIMARY KEY (key_hash, occurrence))")
     sql(url, f"INSERT INTO {table} VALUES (2, 'k', 0, 0, 'v')")
     with pytest.raises(ValueError, match="has format 2, not 1"):
-        insert(url, table, [SinkRow(b"a", 0, b"a")])
+        insert(url, table, [whole_row(b"a", 0, b"a")])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import json
 import random
 import sqlite3
@@ -15,7 +16,7 @@ from dedup_transforms.sql.rows import BY_EVENT_TIME
 from dedup_transforms.sql.writer import SqlWriter
 from tests.sql.steps import MIRROR, change, reasons, send, sql, stored
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "sql-sink-versions-1.sql"
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 def mirrored(url, table):
@@ -46,7 +47,10 @@ def test_only_a_higher_version_wins(url, table, batch_size):
     with beam.Pipeline("FnApiRunner") as pipeline:
         sink = WriteToSql(url, table, **MIRROR, batch_size=batch_size)
         failed = (pipeline | beam.Create(changes, reshuffle=False) | sink).failed
-        assert_that(failed | beam.Map(lambda row: row.reason), equal_to(["missing_version", "bad_payload"]))
+        assert_that(
+            failed | beam.Map(lambda row: row.reason),
+            equal_to(["conflict", "missing_version", "bad_payload"]),
+        )
     assert mirrored(url, table) == {1: 10, 3: 3, 5: 5}
 
 
@@ -123,42 +127,121 @@ def test_a_fault_of_the_side_table_stops_the_writer(url, table):
     assert mirrored(url, table) == {1: 1}
 
 
-def test_versions_that_no_longer_match_are_told_of(url, table, caplog):
+@pytest.mark.parametrize("batch_size", [1, 500])
+def test_an_equal_version_with_other_content_fails_and_a_replay_does_not(url, table, batch_size):
+    changes = [change(1, 1, 1), change(1, 1, 2), change(1, 1, None), {**change(1, "1", 1), "sent": 2}]
+    changes += [change(2, 1, None), {**change(2, 1, None), "sent": 2}, change(2, 1, 5)]
     for _ in range(2):
-        send(url, table, [change(1, 1, 1)], **MIRROR)
-    assert "first written" not in caplog.text
-    assert "emptied" not in caplog.text
-    SqlWriter(url, table, **MIRROR | {"order_by": "cents"}).check()
-    assert "first written" in caplog.text
-    with pytest.raises(ValueError, match="it has versions"):
-        SqlWriter(url, table, columns=MIRROR["columns"], key_columns="id").check()
-    sql(url, f"DELETE FROM {table}")
-    SqlWriter(url, table, **MIRROR).check()
-    assert "emptied" in caplog.text
-    sql(url, f"DROP TABLE {table}")
-    with pytest.raises(ValueError, match="drop that too"):
-        SqlWriter(url, table, **MIRROR).check()
+        failed = send(url, table, changes, **MIRROR, batch_size=batch_size)
+        assert failed == dict.fromkeys([1, 2, 6], "conflict")
+    assert mirrored(url, table) == {1: 1}
+
+
+def test_ignore_leaves_out_what_a_resend_changes(url, table):
+    lines = [
+        '{"id":1,"n":1,"sent":1}',
+        '{"n": 1, "sent": 1, "id": 1}',
+        '{"id":1,"n":1,"sent":2}',
+        '{"id":1,"n":1,"v":0}',
+    ]
+    settings = {"key": "id", "order_by": "n", "parse": json.loads}
+    assert send(url, table, lines, **settings) == {2: "conflict", 3: "conflict"}
+    assert send(url, table, lines[:1], **settings, ignore="sent") == {}
+    assert send(url, f"i{table}", lines, **settings, ignore="sent") == {3: "conflict"}
+
+
+def test_a_replay_is_harmless_though_a_column_changes_by_itself(url, table):
+    clock = itertools.count()
+    settings = MIRROR | {"columns": {"id": int, "cents": (lambda _: next(clock), int)}}
+    assert send(url, table, [change(1, 1, 1)] * 3, **settings, batch_size=2) == {}
+    assert mirrored(url, table) == {1: 0}
+
+
+def test_text_is_a_version_only_on_request(url, table):
+    changes = [change(1, "b", 2), change(1, "a", 1)]
+    assert send(url, table, changes, **MIRROR) == {0: "bad_version", 1: "bad_version"}
+    assert send(url, table, changes, **MIRROR, text_versions=True) == {}
+    assert mirrored(url, table) == {1: 2}
+
+
+def test_the_event_time_is_a_version_to_the_nanosecond_but_not_in_a_repeated_hour(url, table):
+    times = ["2024-05-01T00:00:00.000000001", "2024-05-01T00:00:00.000000002", "2024-10-27T02:30:00"]
+    settings = MIRROR | {"order_by": BY_EVENT_TIME, "event_time": "n", "timezone": "Europe/Paris"}
+    changes = [change(1, time, n) for n, time in enumerate(times)]
+    assert send(url, table, changes, **settings, batch_size=1) == {2: "bad_version"}
+    assert mirrored(url, table) == {1: 1}
 
 
 @pytest.mark.parametrize(
-    ("database", "declared", "kind", "warns"),
+    ("first", "then"),
     [
-        ("sqlite", "TEXT COLLATE NOCASE", str, True),
-        ("sqlite", "TEXT COLLATE NOCASE", UUID, False),
-        ("sqlite", "TEXT", str, False),
-        ("postgres", "UUID", str, True),
-        ("postgres", "CHAR(8)", str, True),
-        ("postgres", "UUID", UUID, False),
-        ("postgres", "TEXT", str, False),
+        ({"order_by": "n"}, {"order_by": "cents"}),
+        ({"order_by": "n"}, {"order_by": "n", "key": "cents"}),
+        ({"order_by": "n"}, {}),
+        (MIRROR, MIRROR | {"order_by": None, "delete_when": None}),
+        ({}, {"key": "cents"}),
+        ({}, {"key": "cents", "order_by": "n"}),
+        ({"lifetime": 5}, {}),
     ],
 )
-def test_a_key_column_that_merges_spellings_is_told_of(
-    request, tmp_path, table, caplog, database, declared, kind, warns
+def test_other_settings_than_the_rows_were_written_with_are_refused(url, table, first, then):
+    first, then = {"key": "id"} | first, {"key": "id"} | then
+    SqlWriter(url, table, **then).check()  # With no rows, any will do.
+    send(url, table, [change(1, 1, 1)], **first)
+    with pytest.raises(ValueError, match="it was written with") as raised:
+        SqlWriter(url, table, **then).check()
+    SqlWriter(url, table, **first).check()
+    sql(url, str(raised.value).rpartition(": ")[2])
+    SqlWriter(url, table, **then).check()
+
+
+@pytest.mark.parametrize("loss", ["DELETE FROM", "DROP TABLE"])
+def test_a_table_that_was_emptied_behind_its_versions_is_refused(url, table, loss):
+    changes = [change(1, 1, 1), change(2, 2, None), change(2, 1, 1)]
+    send(url, table, changes, **MIRROR)
+    sql(url, f"{loss} {table}")
+    with pytest.raises(ValueError, match="emptied") as raised:
+        SqlWriter(url, table, **MIRROR).check()
+    sql(url, str(raised.value).rpartition(": ")[2])
+    assert send(url, table, changes, **MIRROR) == {}
+    assert mirrored(url, table) == {1: 1}
+
+
+def test_a_running_writer_sees_that_its_table_was_emptied_and_not_by_its_own_deletes(url, table):
+    with contextlib.closing(SqlWriter(url, table, **MIRROR)) as writer:
+        for changes in ([change(1, 1, 1)], [change(1, 2, None)], [change(1, 1, 1), change(2, 1, 1)]):
+            assert reasons(writer, changes) == {}
+        sql(url, f"DELETE FROM {table}")
+        with pytest.raises(ValueError, match="emptied"):
+            reasons(writer, [change(3, 1, 1), change(2, 1, 1)])
+
+
+@pytest.mark.parametrize(
+    ("database", "declared", "kind", "is_refused"),
+    [
+        ("sqlite", "TEXT COLLATE NOCASE PRIMARY KEY", str, True),
+        ("sqlite", "TEXT, UNIQUE (id COLLATE RTRIM)", str, True),
+        ("sqlite", "TEXT COLLATE NOCASE PRIMARY KEY", UUID, False),
+        ("sqlite", "TEXT PRIMARY KEY", str, False),
+        *(("postgres", f"{name} PRIMARY KEY", str, True) for name in ("UUID", "CHAR(8)", "CITEXT", "JSONB")),
+        ("postgres", "TEXT COLLATE c@ PRIMARY KEY", str, True),
+        ("postgres", "TEXT); CREATE UNIQUE INDEX ON @ (id COLLATE c@", str, True),
+        ("postgres", "UUID PRIMARY KEY", UUID, False),
+        ("postgres", 'TEXT COLLATE "C" PRIMARY KEY', str, False),
+    ],
+)
+def test_a_key_column_that_merges_spellings_is_refused_under_order_by(
+    request, tmp_path, table, database, declared, kind, is_refused
 ):
-    url = request.getfixturevalue("postgres").url if database == "postgres" else f"sqlite:///{tmp_path}/x.db"
-    sql(url, f"CREATE TABLE {table} (id {declared} PRIMARY KEY)")
-    SqlWriter(url, table, columns={"id": kind}, key_columns="id", order_by="n").check()
-    assert ("each spelling" in caplog.text) == warns
+    url = f"sqlite:///{tmp_path}/x.db"
+    if database == "postgres":
+        url = request.getfixturevalue("postgres").url
+        rule = "provider = icu, locale = 'und-u-ks-level2', deterministic = false"
+        sql(url, f"CREATE EXTENSION IF NOT EXISTS citext; CREATE COLLATION c{table} ({rule})")
+    sql(url, f"CREATE TABLE {table} (id {declared.replace('@', table)})")
+    SqlWriter(url, table, columns={"id": kind}, key_columns="id").check()
+    with pytest.raises(ValueError, match="texts as one") if is_refused else contextlib.nullcontext():
+        SqlWriter(url, table, columns={"id": kind}, key_columns="id", order_by="n").check()
 
 
 def test_long_names_have_side_tables_of_their_own(url, table):
@@ -167,10 +250,11 @@ def test_long_names_have_side_tables_of_their_own(url, table):
         assert mirrored(url, name) == {1: 1}
 
 
-def test_versions_of_format_1_still_hold(tmp_path, caplog):
+@pytest.mark.parametrize("sample", ["sql-sink-versions-1.sql", "sql-sink-stamps-1.sql"])
+def test_versions_of_format_1_still_hold(tmp_path, sample):
     with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as connection:
-        connection.executescript(SAMPLE.read_text())
+        connection.executescript((SAMPLES / sample).read_text())
     url = f"sqlite:///{tmp_path}/old.db"
-    assert send(url, "orders", [change(1, 9, 0), change(2, 9, 0), change(3, 11, 11)], **MIRROR) == {}
+    changes = [change(1, 9, 0), change(1, 10, 100), change(2, 9, 0), change(3, 11, 11), change(3, 11, 12)]
+    assert send(url, "orders", changes, **MIRROR) == {4: "conflict"}
     assert mirrored(url, "orders") == {1: 100, 3: 11}
-    assert not caplog.text
