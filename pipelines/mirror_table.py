@@ -44,8 +44,9 @@ def main() -> None:
         allowed_lateness=args.allowed_lateness,
         parse=ReadKafka.parse_json,
     )
-    # A late change may well be its row's newest. The table knows every row's version, so it decides.
-    candidates = (out.latest, out.late) | "Latest and late" >> beam.Flatten()
+    # A late change may be its row's newest, and a superseded one may have a large value that the next leaves
+    # out. The table knows every row's version, so it decides.
+    candidates = (out.latest, out.late, out.superseded, out.conflicts) | "Latest and late" >> beam.Flatten()
     written = candidates | "Upsert" >> WriteToSql(
         args.database,
         args.table,

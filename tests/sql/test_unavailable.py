@@ -119,7 +119,7 @@ def test_a_change_that_was_overtaken_still_gives_its_value(url, table, batch_siz
 
 def test_racing_writers_end_at_the_source(url, table):
     rng, settings = random.Random(1), typed(v=str, w=str)
-    source = {key: (0, "", "") for key in range(10)}
+    source = dict.fromkeys(range(10), (0, "", ""))
     send(url, table, [{"id": key, "n": 0, "v": "", "w": ""} for key in source], **settings)
     log = []
     for n in range(1, 150):
