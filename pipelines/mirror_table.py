@@ -26,6 +26,10 @@ def rejection(row: Any) -> Iterator[dict[str, str]]:
         yield {"reason": row.reason, "message": row.msg, "change": change}
 
 
+def stop(row: Any) -> None:
+    raise ValueError(f"a rejected change can't be kept: {row.msg}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Mirror a table from its changes.", allow_abbrev=False)
     parser.add_argument("--bootstrap-servers", required=True)
@@ -60,7 +64,8 @@ def main() -> None:
         out.invalid | "Invalid" >> beam.FlatMap(rejection),
         written.failed | "Failed" >> beam.FlatMap(rejection),
     ] | "Rejected" >> beam.Flatten()
-    rejected | "Keep rejected" >> WriteToSql(args.database, f"{args.table}_rejected", CONTENT)
+    kept = rejected | "Keep rejected" >> WriteToSql(args.database, f"{args.table}_rejected", CONTENT)
+    kept.failed | "Stop" >> beam.Map(stop)
     pipeline.run().wait_until_finish()
 
 

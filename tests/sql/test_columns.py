@@ -7,10 +7,10 @@ from decimal import Decimal
 from uuid import UUID
 
 import pytest
-from dedup_transforms.core.records.json_reader import JsonReader
 
 from dedup_transforms.cli.errors import UsageError
 from dedup_transforms.cli.table_flags import add_table_options, table_settings
+from dedup_transforms.core.records.json_reader import JsonReader
 from dedup_transforms.sql.writer import SqlWriter
 from tests.sql.steps import reasons, send, sql, stored
 

@@ -6,8 +6,8 @@ import sys
 from decimal import Decimal
 
 import pytest
-from dedup_transforms.core.records.json_reader import JsonReader
 
+from dedup_transforms.core.records.json_reader import JsonReader
 from dedup_transforms.sql.rows import BY_EVENT_TIME
 from tests.released import checkout
 from tests.sql.steps import send, sql

@@ -90,8 +90,9 @@ def test_a_lost_connection_in_a_function_fails_no_record(tmp_path, monkeypatch, 
 def test_content_keys_rows_and_chosen_values(url, table):
     rows = [beam.Row(text="a\0é", attempt=1), beam.Row(text="a\0é", attempt=2), beam.Row(text="b", attempt=1)]
     write(rows, url, table, key=CONTENT, ignore=["attempt"], value=lambda row: row.text)
-    write(rows[2:], url, table, key="text")
-    assert stored(url, table) == ["a\0é".encode(), b"b", b'{"text":"b","attempt":1}']
+    assert stored(url, table) == ["a\0é".encode(), b"b"]
+    write(rows[2:], url, f"w{table}", key="text")
+    assert stored(url, f"w{table}") == [b'{"text":"b","attempt":1}']
 
 
 def test_json_keeps_nested_names_and_refuses_what_it_cannot_hold(url, table):
@@ -190,9 +191,10 @@ def test_windowed_input_gives_its_timestamps(url, table):
 
 @pytest.mark.parametrize("name", ['x"; DROP TABLE y; --', "100% %s ?", "Größe", "a.b", "select"])
 def test_a_table_name_is_text(url, name):
-    for lifetime, time in ((None, 0), (10, 50)):
-        assert insert(url, name, [whole_row(b"k", time, b"v")], lifetime=lifetime) == {}
-    assert stored(url, name, "event_time") == [0, 50]
+    for table, lifetime, kept in ((name, None, [0]), (f"{name}2", 10, [0, 50])):
+        for time in (0, 50):
+            assert insert(url, table, [whole_row(b"k", time, b"v")], lifetime=lifetime) == {}
+        assert stored(url, table, "event_time") == kept
 
 
 def test_unwritable_rows_leave_by_failed_and_the_rest_are_written(url, table):

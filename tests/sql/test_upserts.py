@@ -121,7 +121,7 @@ def test_a_missing_right_stops_the_writer_and_a_policy_fails_the_delete(postgres
 def test_a_fault_of_the_side_table_stops_the_writer(url, table):
     with contextlib.closing(SqlWriter(url, table, **MIRROR)) as writer:
         assert reasons(writer, [change(1, 1, 1)]) == {}
-        sql(url, f"CREATE UNIQUE INDEX i{table} ON {table}_dedup_versions (deleted)")
+        sql(url, f"CREATE UNIQUE INDEX i{table} ON {table}_dedup_versions (deleted) WHERE NOT deleted")
         with pytest.raises(ValueError, match="_dedup_versions"):
             reasons(writer, [change(2, 1, 1)])
     assert mirrored(url, table) == {1: 1}
@@ -250,11 +250,21 @@ def test_long_names_have_side_tables_of_their_own(url, table):
         assert mirrored(url, name) == {1: 1}
 
 
-@pytest.mark.parametrize("sample", ["sql-sink-versions-1.sql", "sql-sink-stamps-1.sql"])
-def test_versions_of_format_1_still_hold(tmp_path, sample):
+def loaded(tmp_path, sample):
     with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as connection:
         connection.executescript((SAMPLES / sample).read_text())
-    url = f"sqlite:///{tmp_path}/old.db"
-    changes = [change(1, 9, 0), change(1, 10, 100), change(2, 9, 0), change(3, 11, 11), change(3, 11, 12)]
+    return f"sqlite:///{tmp_path}/old.db"
+
+
+def test_stored_versions_still_hold(tmp_path):
+    url = loaded(tmp_path, "sql-sink-versions-1.sql")
+    changes = [change(1, 9, 0), change(1, 10, 0), change(2, 9, 0), change(3, 11, 11), change(3, 11, 12)]
     assert send(url, "orders", changes, **MIRROR) == {4: "conflict"}
     assert mirrored(url, "orders") == {1: 100, 3: 11}
+
+
+def test_stored_stamps_and_ages_still_hold(tmp_path):
+    url = loaded(tmp_path, "sql-sink-stamps-1.sql")
+    changes = [change(1, 10, 100), change(1, 10, 0), change(2, 9, 0), change(3, 9, 0), change(4, 9, 9)]
+    assert send(url, "orders", changes, **MIRROR) == {1: "conflict"}
+    assert mirrored(url, "orders") == {1: 100, 3: 300, 4: 9}
