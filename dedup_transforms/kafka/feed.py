@@ -13,10 +13,10 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import FlinkRunnerOptions, PipelineOptions
 from apache_beam.typehints.row_type import RowTypeConstraint
 
+from dedup_transforms.beam.runtime.explain import MATCH_ROW
 from dedup_transforms.beam.runtime.feed import FeedStep
 from dedup_transforms.beam.runtime.inputs import runs_on, runs_on_flink
 from dedup_transforms.beam.runtime.internals import is_read, pin_transform_id, transform_that_made
-from dedup_transforms.beam.runtime.matching import MATCH_ROW
 from dedup_transforms.beam.runtime.unpacking import Outputs
 from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.core.settings import Settings

@@ -10,9 +10,8 @@ import numpy as np
 from dedup_transforms.core.records.columns import Reading
 from dedup_transforms.core.rules.ledger import rows_to_bytes
 from dedup_transforms.core.rules.rules import Rules
-from dedup_transforms.core.shard.bucket_gate import split_into_packs
 from dedup_transforms.core.shard.ladder import START_OF_TIME
-from dedup_transforms.core.shard.messages import Judged, Pack, encode, pick
+from dedup_transforms.core.shard.messages import Judged, Pack, encode, pick, split_into_packs
 from dedup_transforms.kafka.batch import Batch
 from dedup_transforms.kafka.progress import Serial
 from dedup_transforms.kafka.recovery import Seeds
