@@ -14,7 +14,12 @@ from uuid import UUID
 from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.sql.database import Database, Slot, Values, mentions, quoted, unsuitable
 
-_ERROR, _BUSY, _LOCKED, _FULL = 1, 5, 6, 13  # SQLite's result codes, which Python 3.10 doesn't name.
+# Python 3.10 hides SQLite's result codes, so these are their fixed messages.
+_PASSING: Final = re.compile(r"database (\w+ )?is locked|database or disk is full")
+_OF_THE_FILE: Final = re.compile(
+    r"disk I/O error|attempt to write a readonly|unable to open|access permission denied|locking protocol"
+    r"|database schema has changed|interrupted|query aborted|abort due to"
+)
 
 _AFFINITIES: Final = (
     ("INTEGER", "INT"),
@@ -74,18 +79,17 @@ class Sqlite(Database):
     def transaction(self, locks: Sequence[int] = ()) -> Iterator[None]:
         with self._connection:
             # FULL, the usual default, lets a power cut bring the journal back, which undoes the commit.
-            self._with_lock("PRAGMA synchronous = EXTRA")
-            self._with_lock("BEGIN IMMEDIATE")  # This locks the whole file.
+            self.execute("PRAGMA synchronous = EXTRA")
+            self.execute("BEGIN IMMEDIATE")  # This locks the whole file.
             yield
-            self._with_lock("COMMIT")
+            self.execute("COMMIT")
 
     def write(self, start: str, end: str, columns: Mapping[str, type], rows: Sequence[Values]) -> int:
-        with self._statement(start, end, columns, rows) as statement:
-            return int(self._connection.executemany(statement, rows).rowcount)
+        return int(self._connection.executemany(_statement(start, end, columns), rows).rowcount)
 
     def fetch(self, start: str, end: str, columns: Mapping[str, type], rows: Sequence[Values]) -> list[Any]:
-        with self._statement(start, end, columns, rows) as statement:
-            return [found for row in rows for found in self._connection.execute(statement, row)]
+        statement = _statement(start, end, columns)
+        return [found for row in rows for found in self._connection.execute(statement, row)]
 
     def slots(self, table: str, columns: Mapping[str, type]) -> dict[str, Slot]:
         query = 'SELECT type, "notnull" FROM pragma_table_info(?) WHERE name = ? COLLATE NOCASE'
@@ -105,28 +109,15 @@ class Sqlite(Database):
                 slots[name] = Slot(fits=fits, merges_spellings=merges)
         return slots
 
-    @contextlib.contextmanager
-    def _statement(
-        self, start: str, end: str, columns: Mapping[str, type], rows: Sequence[Values]
-    ) -> Iterator[str]:
-        given = ", ".join(f"? AS {quoted(name)}" for name in columns)
-        statement = f"{start} (SELECT {given}) AS given {end}"
-        try:
-            yield statement
-        except sqlite3.OperationalError as error:
-            if not hasattr(error, "sqlite_errorcode") and not self._fails_in_memory(statement, rows, error):
-                error.sqlite_errorcode = _FULL
-            raise
-
     def exists(self, table: str) -> bool:
         return bool(self._connection.execute("SELECT 1 FROM pragma_table_info(?)", [table]).fetchall())
 
     def may_pass(self, error: Exception) -> bool:
-        return _code(error) in (_BUSY, _LOCKED, _FULL)
+        return isinstance(error, sqlite3.OperationalError) and bool(_PASSING.match(str(error)))
 
     def is_refusal(self, error: Exception) -> bool:
-        if isinstance(error, sqlite3.OperationalError):
-            return _code(error) == _ERROR  # A function failed, as json() does in a user's index.
+        if isinstance(error, sqlite3.OperationalError):  # A function can fail, as json() does in an index.
+            return not (self.may_pass(error) or _OF_THE_FILE.match(str(error)))
         return isinstance(error, sqlite3.IntegrityError | sqlite3.DataError | OverflowError)
 
     def is_unavoidable(self, refusal: Exception, table: str, filled: Collection[str]) -> bool:
@@ -146,28 +137,10 @@ class Sqlite(Database):
             return False
         return not any(_may_read(kind, text, filled) for kind, text in definitions)
 
-    def _with_lock(self, statement: str) -> None:
-        """Runs a statement that reads no row, so that where the code is hidden, a failure is the file's."""
-        try:
-            self.execute(statement)
-        except sqlite3.OperationalError as error:
-            if not hasattr(error, "sqlite_errorcode"):
-                error.sqlite_errorcode = _BUSY
-            raise
 
-    def _fails_in_memory(self, statement: str, rows: Sequence[Values], error: Exception) -> bool:
-        """Python 3.10 hides an error's code. One that an empty copy in memory repeats is not the disk's."""
-        with contextlib.closing(sqlite3.connect(":memory:")) as copy:
-            try:
-                definitions = self._connection.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL")
-                for (definition,) in definitions.fetchall():
-                    with contextlib.suppress(sqlite3.Error):  # SQLite makes its own tables.
-                        copy.execute(definition)
-                for row in rows:
-                    copy.execute(statement, row)
-            except sqlite3.Error as again:
-                return again.args == error.args
-        return False
+def _statement(start: str, end: str, columns: Mapping[str, type]) -> str:
+    given = ", ".join(f"? AS {quoted(name)}" for name in columns)
+    return f"{start} (SELECT {given}) AS given {end}"
 
 
 def _affinity(declared: str) -> str:
@@ -192,7 +165,3 @@ def _may_read(kind: str, definition: str, columns: Collection[str]) -> bool:
         return any(mentions(rest, name) > 1 for name in columns)
     # A trigger that runs after the insert can reach the row through any view.
     return kind == "trigger" and any(mentions(definition, word) for word in [*columns, "AFTER"])
-
-
-def _code(error: Exception) -> int:
-    return getattr(error, "sqlite_errorcode", _ERROR) & 0xFF

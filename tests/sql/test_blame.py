@@ -198,3 +198,11 @@ def test_a_row_that_a_view_refuses_is_refused_alone(postgres, table):
     )
     with contextlib.closing(table_at(postgres.url, table)) as sink:
         assert_only_the_bad_row_is_refused(sink, postgres.url)
+
+
+def test_a_sqlite_file_that_cannot_be_written_fails_no_row(tmp_path):
+    with contextlib.closing(table_at(f"sqlite:///{tmp_path}/events.db", "t")) as sink:
+        sink.open()
+        (tmp_path / "events.db").rename(tmp_path / "moved.db")
+        with pytest.raises(ValueError, match="readonly"):
+            sink.insert(rows(b"a"))
