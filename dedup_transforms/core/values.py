@@ -5,6 +5,7 @@ ASCII text, small integers, booleans and None stand for themselves. The rest is 
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any, Final
@@ -69,8 +70,18 @@ def seal_state(kind: str, version: int, settings: dict[str, str], state: Any, pa
 
 
 def unseal_state(kind: str, version: int, settings: dict[str, str], data: bytes) -> tuple[Any, bytes]:
-    """Returns the state and the packed arrays. Raises ValueError for damage, or for other settings."""
-    line, _, packed = unseal(kind, version, bytes(memoryview(data))).partition(b"\n")
+    """Returns the state and the packed arrays, of this version or an earlier one.
+
+    Raises ValueError for damage, or for other settings.
+    """
+    line, _, packed = _unseal(kind, version, bytes(memoryview(data))).partition(b"\n")
     stored = json.loads(line)
     check_settings(stored["settings"], settings)
     return stored["state"], packed
+
+
+def _unseal(kind: str, version: int, sealed: bytes) -> bytes:
+    for earlier in range(1, version):
+        with suppress(ValueError):
+            return unseal(kind, earlier, sealed)
+    return unseal(kind, version, sealed)

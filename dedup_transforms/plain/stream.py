@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Hashable, Iterable
-from contextlib import suppress
 from datetime import datetime
+from types import EllipsisType
 from typing import Any, Final
 
 from dedup_transforms.clock import wall_clock
-from dedup_transforms.core.errors import brief
+from dedup_transforms.core.errors import BadRecord, SettingError, brief
 from dedup_transforms.core.micros import (
+    LATEST,
     NEVER,
     NUMBER,
     SECOND,
@@ -17,18 +18,24 @@ from dedup_transforms.core.micros import (
     is_finite_number,
     number_micros,
     read_duration,
+    show_time,
 )
-from dedup_transforms.core.records.times import TimeReader, guess_unit
+from dedup_transforms.core.records.reading import EventTimeReader
+from dedup_transforms.core.records.times import TimeReader
 from dedup_transforms.core.rules.rules import LATE, UNIQUE, Rules, Verdict
 from dedup_transforms.core.rules.seen import SeenSet
 from dedup_transforms.core.snapshot import check_settings
 from dedup_transforms.core.values import dump_value, load_value, seal_state, unseal_state
-from dedup_transforms.log import LOGGER
+from dedup_transforms.plain.ids import Ids
 from dedup_transforms.plain.partitions import Partitions
 
 _KIND: Final = "StreamDeduplicator"
-_ADDED_IN_VERSION_2: Final[dict[str, Any]] = {"invalid": 0, "time_unit": "s", "partitions": []}
-"""With the values that version 1 implies."""
+_VERSION: Final = 3
+_IMPLIED_BY_VERSION_1: Final[dict[str, Any]] = {"invalid": 0, "time_unit": "s", "partitions": []}
+_MAX_FUTURE: Final = 3600 * SECOND
+_REMEDY: Final = (
+    '. Use judge, which names every record\'s output, or give discard="{}" to have False for these'
+)
 
 
 class StreamDeduplicator:
@@ -37,10 +44,14 @@ class StreamDeduplicator:
     `duplicates`, `late` and `invalid` count the records that were held back. It is not thread-safe.
 
     Args:
-        allowed_lateness: How far a record may be behind the newest time, such as "10m".
-        time_unit: The unit of times that are numbers. By default it is seconds.
-        max_future: A time that is further than this ahead of the wall clock is invalid.
+        allowed_lateness: How far a record may be behind the newest time. With a unit, as in "10m", times are
+            read as the transforms read them. A bare number is in the times' own unit, whichever that is.
+        time_unit: The unit of times that are numbers.
+        max_future: A time that is further than this ahead of the wall clock is invalid. It is "1h" by default
+            where the lateness has a unit.
         partitions: The horizon waits for each of these, even before its first record.
+        allow_placeholders: Takes a key such as "NULL" or "NA" for a real one. None and "" never are.
+        discard: "late", "invalid" or both: the records for which `process` returns False, and doesn't raise.
     """
 
     def __init__(
@@ -48,17 +59,22 @@ class StreamDeduplicator:
         allowed_lateness: DurationLike,
         *,
         time_unit: str | None = None,
-        max_future: DurationLike | None = None,
+        max_future: DurationLike | EllipsisType | None = ...,
         partitions: Iterable[Hashable] | None = None,
+        allow_placeholders: bool = False,
+        discard: str | Iterable[str] = (),
     ) -> None:
         self.duplicates = 0
         self.late = 0
         self.invalid = 0
         self._rules = Rules(read_duration(allowed_lateness, "allowed_lateness"))
-        self._unit = TimeReader(time_unit).unit or "s"
-        # A bare number may be in the times' own unit, whichever that is, and then all is well.
-        self._doubts_unit = time_unit is None and not _is_bare_number(allowed_lateness)
-        self._max_future = None if max_future is None else read_duration(max_future, "max_future")
+        self._is_bare = _is_bare_number(allowed_lateness)
+        self._given_unit = TimeReader(time_unit).unit
+        self._given_max_future = max_future
+        self._own_unit = self._given_unit or ("s" if self._is_bare else None)
+        self._read_times_in(self._own_unit)
+        self._ids = Ids(allow_placeholders)
+        self._discard = _read_discard(discard) + ["late"] * self._is_bare
         self._partitions = Partitions(() if partitions is None else partitions)
         self._seen: SeenSet[Hashable] = SeenSet(self._rules)
         self._horizon = NEVER
@@ -73,24 +89,37 @@ class StreamDeduplicator:
         """Another name for `horizon`."""
         return self.horizon
 
-    def process(self, key: Hashable, event_time: float | datetime, partition: Hashable = None) -> bool:
-        """As `judge`, but returns whether the record is unique, and raises ValueError for a bad time."""
-        return self._judge(key, self._read_time(event_time), partition) is UNIQUE
+    def process(self, key: Hashable, event_time: Any, partition: Hashable = None) -> bool:
+        """Returns True for a unique record, and False for a duplicate or one that `discard` names.
 
-    def judge(self, key: Hashable, event_time: float | datetime, partition: Hashable = None) -> str:
+        Any other would be lost, and raises ValueError. With a bare number as lateness, a late one is False.
+        """
+        try:
+            verdict = self._judge(key, event_time, partition)
+        except BadRecord as error:
+            if "invalid" not in self._discard:
+                raise ValueError(error.message + _REMEDY.format("invalid")) from None
+            self.invalid += 1
+            return False
+        if verdict is LATE and "late" not in self._discard:
+            raise ValueError(
+                f"the record is late: its time is before {show_time(self._horizon)}" + _REMEDY.format("late")
+            )
+        return verdict is UNIQUE
+
+    def judge(self, key: Hashable, event_time: Any, partition: Hashable = None) -> str:
         """Returns the record's output: "unique", "duplicates", "late" or "invalid".
 
         Args:
             key: What a retry shares with its original.
-            event_time: When the event happened: a number in `time_unit`, or a datetime.
+            event_time: When the event happened.
             partition: Where the record came from. The slowest partition sets the horizon.
         """
         try:
-            time = self._read_time(event_time)
-        except ValueError:
+            return self._judge(key, event_time, partition).output
+        except BadRecord:
             self.invalid += 1
             return Verdict.INVALID.output
-        return self._judge(key, time, partition).output
 
     def forget(self, key: Hashable) -> None:
         """Lets the key's next record through, if that is on time, as a handler that failed should."""
@@ -107,30 +136,45 @@ class StreamDeduplicator:
             "late": self.late,
             "horizon": self._horizon,
             "keys": [[dump_value(key), time] for key, (time, _) in self._seen],
+            "invalid": self.invalid,
+            "time_unit": self._unit,
+            "partitions": self._partitions.dump(),
         }
-        added = {"invalid": self.invalid, "time_unit": self._unit, "partitions": self._partitions.dump()}
-        if added == _ADDED_IN_VERSION_2:
-            return seal_state(_KIND, 1, {}, state)  # which a program that is rolled back can still read
-        return seal_state(_KIND, 2, {}, state | added)
+        return seal_state(_KIND, _VERSION, {}, state)
 
     def restore(self, data: bytes) -> None:
         """Takes the state and counters of a snapshot. Raises ValueError, and changes nothing, for damage.
 
         The lateness may have changed. The horizon does not fall, since older keys are already forgotten.
+        Times go on being read as they were for the snapshot, or retries would be far from their originals.
         """
-        state = _ADDED_IN_VERSION_2 | _unseal(data)
-        check_settings({"time_unit": state["time_unit"]}, {"time_unit": self._unit})
+        state = _IMPLIED_BY_VERSION_1 | unseal_state(_KIND, _VERSION, {}, data)[0]
+        if self._given_unit or state["time_unit"] not in (None, "s"):
+            check_settings({"time_unit": str(state["time_unit"])}, {"time_unit": str(self._own_unit)})
         self._seen = SeenSet(self._rules, marks=[(load_value(key), (time, 0)) for key, time in state["keys"]])
         self.duplicates, self.late, self.invalid = state["duplicates"], state["late"], state["invalid"]
         self._partitions.load(state["partitions"])
         self._horizon = state["horizon"]
-        self._advance(max((time for _, time in state["keys"]), default=NEVER))
+        newest_key = max((time for _, time in state["keys"]), default=NEVER)
+        self._advance(newest_key)
+        newest = max(newest_key, self._horizon, *self._partitions.newest.values())
+        self._read_times_in(self._own_unit if newest == NEVER else state["time_unit"], newest)
 
-    def _judge(self, key: Hashable, time: int, partition: Hashable) -> Verdict:
-        hash((key, partition))  # an unhashable one is an error before anything changes, even when it is late
-        if self._max_future is not None and time - wall_clock() > self._max_future:
-            self.invalid += 1
-            return Verdict.INVALID
+    def _read_times_in(self, unit: str | None, newest: int = NEVER) -> None:
+        """No default refuses times like the `newest` that is held, such as milliseconds read as seconds."""
+        max_future = self._given_max_future
+        if isinstance(max_future, EllipsisType):
+            is_off = self._is_bare or newest - wall_clock() > _MAX_FUTURE
+            max_future = None if is_off else _MAX_FUTURE / SECOND
+        self._unit = unit
+        self._is_calendar = not (self._is_bare or newest > LATEST) or unit is None
+        self._times = EventTimeReader("event_time", TimeReader(unit), max_future)
+
+    def _judge(self, key: Hashable, event_time: Any, partition: Hashable) -> Verdict:
+        """Raises BadRecord before anything changes."""
+        hash((key, partition))  # an unhashable one is an error, even when it is late
+        self._ids.check_key(key)
+        time = self._read_time(event_time)
         verdict = self._seen.judge(key, time, self._horizon)
         if partition is not None:
             self._partitions.advance(partition, time, verdict is LATE)
@@ -148,21 +192,20 @@ class StreamDeduplicator:
             self._horizon = horizon
             self._seen.forget(horizon)
 
-    def _read_time(self, event_time: Any) -> int:
-        if type(event_time) is int or is_finite_number(event_time):
-            if self._doubts_unit and (unit := guess_unit(event_time)) != "s":
-                self._doubts_unit = False
-                LOGGER.warning(
-                    "the event time %s is read as seconds, but looks like %s, so records well within"
-                    ' allowed_lateness will be late: give time_unit="%s"',
-                    brief(event_time),
-                    {"ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}[unit],
-                    unit,
-                )
-            return number_micros(event_time, self._unit)
-        if isinstance(event_time, datetime) and event_time == event_time:  # pandas' NaT is a datetime
-            return datetime_micros(event_time)
-        raise ValueError(f"event_time must be a finite number or a datetime, not {brief(event_time)}")
+    def _read_time(self, value: Any) -> int:
+        if self._is_calendar:
+            return self._times.read_value(value, wall_clock())[1]
+        if type(value) is int or is_finite_number(value):
+            time = number_micros(value, self._unit or "s")
+        elif isinstance(value, datetime) and value == value:  # pandas' NaT is a datetime
+            time = datetime_micros(value)
+        else:
+            raise BadRecord(
+                "bad_time", f"event_time must be a finite number or a datetime, not {brief(value)}"
+            )
+        if self._times.max_future is not None and not self._times.is_plausible(time, wall_clock()):
+            raise self._times.too_far_ahead(time, value)
+        return time
 
 
 def _is_bare_number(duration: DurationLike) -> bool:
@@ -171,7 +214,10 @@ def _is_bare_number(duration: DurationLike) -> bool:
     )
 
 
-def _unseal(data: bytes) -> Any:
-    with suppress(ValueError):
-        return unseal_state(_KIND, 1, {}, data)[0]
-    return unseal_state(_KIND, 2, {}, data)[0]
+def _read_discard(discard: Any) -> list[str]:
+    names = list(discard) if isinstance(discard, Iterable) and not isinstance(discard, str) else [discard]
+    if any(name not in ("late", "invalid") for name in names):
+        raise SettingError(
+            '$discard must be "late", "invalid" or a list of them, not $value', value=brief(discard)
+        )
+    return names

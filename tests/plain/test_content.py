@@ -1,12 +1,14 @@
+import asyncio
 import random
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, make_dataclass
 from types import MappingProxyType
+from uuid import UUID
 
 import pytest
 
-from dedup_transforms import ContentDeduplicator
+from dedup_transforms import AsyncContentDeduplicator, ContentDeduplicator
 from dedup_transforms.core.micros import SECOND
 from dedup_transforms.core.rules.rules import UNIQUE, Rules
 from dedup_transforms.core.rules.seen import SeenSet
@@ -28,7 +30,20 @@ def test_the_first_receipt_hides_its_copies_until_it_is_forgotten(url):
 
 
 def test_messages_are_compared_by_the_key_encoding(url):
-    distinct = [{"a": 1, "b": 2}, "é", 1, "1", True, None, "", [1, 2], [2, 1], 2**64, 2**64 + 1, Order(1, 2)]
+    distinct = [
+        {"a": 1, "b": 2},
+        "é",
+        1,
+        "1",
+        True,
+        [None],
+        {},
+        [1, 2],
+        [2, 1],
+        2**64,
+        2**64 + 1,
+        Order(1, 2),
+    ]
     with ContentDeduplicator("1h", "default", url) as seen:
         assert seen.filter(distinct) == distinct
         assert seen.filter([{"b": 2, "a": 1}, Order(1, 2), "é".encode(), 1.0]) == []
@@ -48,6 +63,51 @@ def test_a_batch_with_an_unreadable_message_marks_nothing(url):
             with pytest.raises(TypeError, match="is_new"):
                 seen.filter(one)
         assert seen.is_new("a")
+
+
+@pytest.mark.parametrize("message", [None, "", b"", "NULL", b"undefined", UUID(int=0), "1.23457E+15"])
+def test_what_is_no_key_is_refused_and_marks_nothing(message):
+    async def main():
+        async with AsyncContentDeduplicator("1h") as seen:
+            for call in (seen.is_new, seen.submit, lambda each: seen.claim(each).__aenter__()):
+                with pytest.raises(ValueError, match=named):
+                    await call(message)
+        async with AsyncContentDeduplicator("1h", allow_placeholders=True) as lenient:
+            assert not message or await lenient.is_new(message)
+
+    named = "allow_placeholders" if message else "key"
+    seen, lenient = ContentDeduplicator("1h"), ContentDeduplicator("1h", allow_placeholders=True)
+    for call in (
+        seen.is_new,
+        lambda each: seen.filter(["a", each]),
+        lambda each: seen.claim(each).__enter__(),
+    ):
+        with pytest.raises(ValueError, match=named):
+            call(message)
+    assert len(seen.filter(["a", {"id": message}, (7, message)])) == 3
+    if message:
+        assert lenient.filter([message] * 2) == [message]
+    else:
+        with pytest.raises(ValueError, match=named):
+            lenient.is_new(message)
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("error", [ConnectionError, TimeoutError])
+def test_a_source_or_a_clock_that_fails_marks_nothing(error):
+    def source():
+        yield "a"
+        raise error
+
+    readings = [0]
+    seen = ContentDeduplicator("1h", clock=lambda: readings[0] if readings else list(source()))
+    with pytest.raises(error):
+        seen.filter(source())
+    with pytest.raises(error), seen.claim("a"):
+        readings.clear()
+    readings.append(0)
+    with seen.claim("a") as is_new:
+        assert is_new
 
 
 def test_exactly_one_racing_thread_wins(url):

@@ -5,21 +5,23 @@ import os
 import random
 import subprocess
 import sys
+import time
+from collections import namedtuple
 
 import pytest
 
-from dedup_transforms import ContentDeduplicator, StreamDeduplicator
+from dedup_transforms import BoundedDedupe, ContentDeduplicator, NearDuplicateFilter, StreamDeduplicator
 from tests.plain.test_claims import deliver, entered, fail
 from tests.plain.test_redis import shared
-from tests.released import checkout
+from tests.released import COMMITS, checkout
 
-MESSAGES = [*range(100), "é", b"\xff", None, 0.1, {"order": 7, "lines": [1, (2, True)]}]
+MESSAGES = [*range(100), "é", b"\xff", [None], 0.1, 1e22, {"order": 7, "lines": [1, (2, True)]}]
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
+@pytest.fixture(scope="module", params=COMMITS)
+def released(request, tmp_path_factory):
     """Runs a program on the released code, and returns the literal that it prints."""
-    folder = checkout(tmp_path_factory.mktemp("released"))
+    folder = checkout(tmp_path_factory.mktemp("released"), request.param)
     check = f"import dedup_transforms as old; assert old.__file__.startswith({str(folder)!r})\n"
 
     def run(program):
@@ -57,14 +59,57 @@ def test_the_release_honours_today_s_marks_and_takes_a_leased_message_as_unmarke
         assert deliver(seen, "leased") == "duplicate"
 
 
-def test_a_stream_gives_the_released_answers_and_snapshot(released):
-    rng = random.Random(0)
-    records = [(rng.randrange(400), 1.7e12 + step * 5 - rng.randrange(900)) for step in range(1000)]
-    answers, snapshot = released(
-        f"s = old.StreamDeduplicator('10m'); print(([s.process(*each) for each in {records}], s.snapshot()))"
+def test_keys_stored_with_no_namespace_are_those_of_default(released, server):
+    pair = "__import__('collections').namedtuple('Pair', 'a b')(1, 2)"
+    assert released(f"print(old.ContentDeduplicator('1h', redis={server.url!r}).is_new({pair}))")
+    with ContentDeduplicator("1h", "default", server.url) as seen:
+        assert not seen.is_new(namedtuple("Pair", "a b")(1, 2))
+
+
+def test_the_other_classes_snapshots_catch_their_retries(released):
+    snapshots = released(
+        "a, b, c = old.ContentDeduplicator('1h'), old.BoundedDedupe(5), old.NearDuplicateFilter('1h')\n"
+        f"a.filter([None, 'NULL', *{MESSAGES!a}]), b.try_mark_seen('a'), c.is_new('the disk is full')\n"
+        "print([each.snapshot() for each in (a, b, c)])"
     )
-    stream, restored = StreamDeduplicator("10m"), StreamDeduplicator("10m", partitions=[0, 1])
-    assert [stream.process(*record) for record in records] == answers
-    assert stream.snapshot() == snapshot
-    restored.restore(snapshot)
-    assert {restored.judge(*record, partition=0) for record in records} == {"late", "duplicates"}
+    content, bounded, near = ContentDeduplicator("1h"), BoundedDedupe(5), NearDuplicateFilter("1h")
+    for seen, snapshot in zip((content, bounded, near), snapshots, strict=True):
+        seen.restore(snapshot)
+    assert (content.filter(MESSAGES), "a" in bounded, near.is_new("the disk is full")) == ([], True, False)
+    with pytest.raises(ValueError, match="allow_placeholders"):
+        content.is_new("NULL")
+
+
+def restored(snapshot, lateness):
+    """Twice, so that today's snapshot is seen to carry the older one's reading on."""
+    for _ in range(2):
+        stream = StreamDeduplicator(lateness)
+        stream.restore(snapshot)
+        snapshot = stream.snapshot()
+    return stream
+
+
+@pytest.mark.parametrize("lateness", ["10m", 600])
+@pytest.mark.parametrize("start", [0, 1.7e9, 4e9, 1.7e12], ids=["small", "seconds", "future", "milliseconds"])
+def test_a_restored_stream_goes_on_as_the_release_would(released, lateness, start):
+    rng = random.Random(0)
+    records = [(rng.randrange(400), start + step * 5 - rng.randrange(900)) for step in range(1000)]
+    before, after = records[:500], records[300:]
+    snapshot, answers = released(
+        f"s = old.StreamDeduplicator({lateness!r}); [s.process(*each) for each in {before}]\n"
+        f"print((s.snapshot(), [s.process(*each) for each in {after}]))"
+    )
+    stream = restored(snapshot, lateness)
+    assert [stream.judge(*record) == "unique" for record in after] == answers
+    assert stream.invalid == 0
+
+
+def test_an_older_snapshot_gains_what_changes_none_of_its_times(released):
+    empty, in_seconds = released(
+        "s = old.StreamDeduplicator('10m'); empty = s.snapshot(); s.process(None, 1.7e9)\n"
+        "print((empty, s.snapshot()))"
+    )
+    assert restored(empty, "10m").process("a", 1.7e12)
+    stream = restored(in_seconds, "10m")
+    records = [(None, 1.7e9), ("a", 1.7e12), ("a", time.time() + 7200), ("a", 1.7e9)]
+    assert [stream.judge(*record) for record in records] == ["invalid", "invalid", "invalid", "unique"]

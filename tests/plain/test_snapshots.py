@@ -32,7 +32,7 @@ def filled(kind, texts=TEXTS):
 @each_class
 def test_a_stored_sample_replaces_the_state(kind):
     sample = (SAMPLES / f"{kind}-v1.snapshot").read_bytes()
-    assert filled(kind).snapshot() == sample
+    assert kind == "StreamDeduplicator" or filled(kind).snapshot() == sample
     seen, is_new = filled(kind, ["something else"]), CLASSES[kind][1]
     seen.restore(memoryview(sample))
     assert [is_new(seen, text) for text in [*TEXTS, "something else"]] == [False, False, True]
@@ -45,9 +45,10 @@ def partitioned():
     return stream
 
 
-def test_the_sample_with_partitions_and_a_time_unit():
-    sample = (SAMPLES / "StreamDeduplicator-v2.snapshot").read_bytes()
-    assert partitioned().snapshot() == sample
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_samples_with_partitions_and_a_time_unit(version):
+    sample = (SAMPLES / f"StreamDeduplicator-v{version}.snapshot").read_bytes()
+    assert (partitioned().snapshot() == sample) == (version == 3)
     stream = StreamDeduplicator(10, time_unit="ms")
     stream.restore(sample)
     assert stream.judge("b", 95_000, ("orders", 1)) == "duplicates"
@@ -62,8 +63,8 @@ def test_any_damage_is_refused_and_changes_nothing(kind):
         for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
             with pytest.raises(ValueError, match="damaged"):
                 seen.restore(damaged)
-    with pytest.raises(ValueError, match="version 3"):
-        seen.restore(seal(kind, 3, b""))
+    with pytest.raises(ValueError, match="version 4"):
+        seen.restore(seal(kind, 4, b""))
     for other in CLASSES.keys() - {kind}:
         with pytest.raises(ValueError, match=f"snapshot of {other}"):
             seen.restore(filled(other).snapshot())
@@ -90,24 +91,30 @@ def test_settings_that_would_misread_it_are_named(seen, named):
     assert seen.snapshot() == before
 
 
+@pytest.mark.parametrize("unit", ["s", "ms"])
+def test_times_that_were_read_by_size_are_not_restored_under_a_unit(unit):
+    old = StreamDeduplicator("10m")
+    old.process("a", 1_700_000_000_000)
+    with pytest.raises(ValueError, match="time_unit was None"):
+        StreamDeduplicator("10m", time_unit=unit).restore(old.snapshot())
+
+
 def test_keys_of_every_supported_type_come_back():
     keys = [
         *(
-            None,
             True,
             2,
             -(10**5000),
             0.1,
             math.inf,
             Decimal("1.10"),
-            "",
-            "\n",
+            "a\n",
             "\ud83d\ude00",
             "😀",
             b"\xff",
         ),
         *(UUID(int=5), datetime(2020, 1, 2), datetime(2020, 1, 2, tzinfo=timezone.utc), date(2020, 1, 2)),
-        *(time(1, 2), timedelta(-1, 0, 1), (), ("str", "61"), (1, (b"", frozenset([2, "x"])))),
+        *(time(1, 2), timedelta(-1, 0, 1), ("str", "61"), (1, (b"a", frozenset([2, "x", "", None, ()])))),
         namedtuple("Pair", "a b")(3, 4),
     ]
     old, new = StreamDeduplicator(10), StreamDeduplicator(10)
@@ -121,7 +128,8 @@ class Colour(enum.Enum):
 
 
 @pytest.mark.parametrize(
-    ("key", "named"), [(object(), "type object"), ((1, Colour.RED), "type Colour"), (math.nan, "float nan")]
+    ("key", "named"),
+    [(object(), "type object"), ((1, Colour.RED), "type Colour"), (frozenset([math.nan]), "float nan")],
 )
 def test_a_key_or_label_that_could_not_be_restored_is_refused_by_name(key, named):
     stream, texts = StreamDeduplicator(10), NearDuplicateFilter()

@@ -2,6 +2,7 @@ import math
 import random
 import time as wall
 from datetime import datetime, timedelta, timezone
+from uuid import UUID
 
 import pytest
 
@@ -35,22 +36,55 @@ def test_a_record_at_the_watermark_is_on_time():
 
 def test_keys_are_any_hashables_compared_as_python_does():
     thing = object()
-    keys = [1, "1", b"1", None, "", (1, "a"), frozenset([1]), thing]
+    keys = [1, "1", b"1", 0, (1, "a"), (thing, 1), frozenset([1]), thing]
     assert emitted(StreamDeduplicator(10), [(key, 0) for key in [*keys, 1.0, True, *keys]]) == keys
     with pytest.raises(TypeError, match="unhashable"):
         StreamDeduplicator(10).process([], 0)
+
+
+MISSING = [None, "", b"", " ", math.nan, ("shop", None), ("", 7)]
+PLACEHOLDERS = ["NULL", b"undefined", "NA", UUID(int=0), "1.23457E+15", ("shop", "NULL")]
+
+
+@pytest.mark.parametrize("lateness", [10, "10s"])
+@pytest.mark.parametrize("key", MISSING + PLACEHOLDERS)
+def test_what_is_no_key_is_invalid_and_never_a_duplicate(lateness, key):
+    stream, lenient = StreamDeduplicator(lateness), StreamDeduplicator(lateness, allow_placeholders=True)
+    with pytest.raises(ValueError, match="key" if key in MISSING else "allow_placeholders"):
+        stream.process(key, 5)
+    assert [stream.judge(key, 5) for _ in range(2)] == ["invalid"] * 2
+    assert (stream.invalid, stream.state_size(), stream.horizon) == (2, 0, -math.inf)
+    expected = ["invalid"] * 2 if key in MISSING else ["unique", "duplicates"]
+    assert [lenient.judge(key, 5) for _ in range(2)] == expected
+
+
+def test_only_null_s_spellings_spoil_a_key_of_several_parts():
+    assert StreamDeduplicator(10).process(("NA", 7), 5)
+
+
+@pytest.mark.parametrize("discard", [(), "late", "invalid", ["late", "invalid"]])
+def test_process_drops_only_duplicates_and_what_discard_names(discard):
+    stream = StreamDeduplicator("10s", discard=discard)
+    assert emitted(stream, [("a", 100), ("a", 100)]) == ["a"]
+    for output, record in [("late", ("b", 1)), ("invalid", (None, 100)), ("invalid", ("b", 4e9))]:
+        if output in discard:
+            assert stream.process(*record) is False
+        else:
+            with pytest.raises(ValueError, match=f'judge.*discard="{output}"'):
+                stream.process(*record)
 
 
 def test_datetimes_and_numbers_are_one_scale():
     stream = StreamDeduplicator(timedelta(seconds=10))
     assert stream.process("a", datetime(1970, 1, 1, 0, 1))
     assert stream.horizon == stream.watermark == 50
-    assert not stream.process("b", datetime(1970, 1, 1, 1, 0, 49, tzinfo=timezone(timedelta(hours=1))))
+    assert stream.judge("b", datetime(1970, 1, 1, 1, 0, 49, tzinfo=timezone(timedelta(hours=1)))) == "late"
     assert stream.process("b", 50)
 
 
-def test_no_unit_is_guessed_and_no_time_is_too_far_ahead():
-    stream = StreamDeduplicator(10)
+@pytest.mark.parametrize("lateness", [10, 10.0, " 10"])
+def test_with_a_bare_lateness_no_unit_is_guessed_and_no_time_is_too_far_ahead(lateness):
+    stream = StreamDeduplicator(lateness)
     assert stream.process("a", 1_700_000_000_000)
     assert stream.watermark == 1_699_999_999_990
 
@@ -91,7 +125,7 @@ def test_agrees_with_a_naive_model_across_restores(seed):
     lateness = rng.choice([0, 3, 20])
     stream, on_time, duplicates = StreamDeduplicator(lateness), [], 0
     for step in range(300):
-        key, time = rng.choice([*range(12), "a", None, (1, 2)]), step // 3 - rng.choice([0, 0, 1, 4, 25])
+        key, time = rng.choice([*range(12), "a", 0.5, (1, 2)]), step // 3 - rng.choice([0, 0, 1, 4, 25])
         horizon = max((at for _, at in on_time), default=-math.inf) - lateness
         remembered = any(held == key and at >= horizon for held, at in on_time)
         assert stream.process(key, time) == (time >= horizon and not remembered)
@@ -116,9 +150,6 @@ def test_another_lateness_after_a_restore_emits_nothing_twice(lateness, watermar
     assert emitted(new, records) == []
 
 
-EPOCH_MS = 1_700_000_000_000
-
-
 @pytest.mark.parametrize(("unit", "second"), [("s", 1), ("ms", 10**3), ("us", 10**6), ("ns", 10**9)])
 def test_a_time_unit_applies_to_numbers_only(unit, second, caplog):
     stream = StreamDeduplicator("10m", time_unit=unit)
@@ -129,22 +160,37 @@ def test_a_time_unit_applies_to_numbers_only(unit, second, caplog):
     assert not caplog.text
 
 
+@pytest.mark.parametrize("lateness", ["10m", timedelta(minutes=10)])
+@pytest.mark.parametrize("second", [1, 1.0, 10**3, 10**6, 10**9])
+def test_a_lateness_with_a_unit_reads_numbers_by_their_size_across_a_restore(lateness, second):
+    old, stream = StreamDeduplicator(lateness), StreamDeduplicator(lateness)
+    assert old.process("a", "2023-11-14T22:13:20Z")
+    stream.restore(old.snapshot())
+    times = [(1_700_000_000 - behind) * second for behind in (0, 1, 600, 601)]
+    assert [stream.judge(time, time) for time in times] == ["unique", "unique", "unique", "late"]
+    assert stream.horizon == 1_700_000_000 - 600
+
+
 @pytest.mark.parametrize(
-    ("lateness", "warnings"), [("10m", 1), (timedelta(minutes=10), 1), (600, 0), (" 600", 0)]
+    ("settings", "outputs"),
+    [
+        ({}, ["invalid", "unique"]),
+        ({"time_unit": "s"}, ["invalid", "unique"]),
+        ({"max_future": "3h"}, ["unique", "late"]),
+        ({"max_future": None}, ["unique", "late"]),
+    ],
 )
-def test_milliseconds_beside_a_lateness_with_a_unit_get_one_warning(lateness, warnings, caplog):
-    stream = StreamDeduplicator(lateness)
-    stream.process("seconds", EPOCH_MS // 1000)
-    assert not caplog.text
-    assert emitted(stream, [("a", EPOCH_MS), ("b", EPOCH_MS - 1000)]) == ["a"]
-    assert caplog.text.count('time_unit="ms"') == warnings
+def test_by_default_a_time_from_the_future_makes_nothing_late(settings, outputs):
+    stream, now = StreamDeduplicator("10m", **settings), wall.time()
+    assert [stream.judge("a", now + 7200), stream.judge("b", now)] == outputs
 
 
 def test_an_invalid_time_is_counted_and_moves_nothing():
     stream, now = StreamDeduplicator(10, max_future="1h"), wall.time()
     assert [stream.judge("a", time, 0) for time in (now + 7200, math.nan, None)] == ["invalid"] * 3
-    assert not stream.process("a", now + 7200)
-    assert (stream.invalid, stream.watermark, stream.state_size()) == (4, -math.inf, 0)
+    with pytest.raises(ValueError, match="ahead of the clock"):
+        stream.process("a", now + 7200)
+    assert (stream.invalid, stream.watermark, stream.state_size()) == (3, -math.inf, 0)
     assert [stream.judge("a", now + 1800) for _ in range(2)] == ["unique", "duplicates"]
 
 
@@ -169,7 +215,7 @@ def test_declared_partitions_backlogs_can_be_read_in_turn(caplog):
 
 def test_a_partition_that_comes_too_late_to_be_waited_for_is_named(caplog):
     stream = StreamDeduplicator("10m")
-    assert sum(stream.process(*record) for record in BACKLOGS) == 7200 - 2999
+    assert [stream.judge(*record) for record in BACKLOGS].count("late") == 2999
     assert caplog.text.count("partition 1 was not declared") == 1
 
 
@@ -184,7 +230,15 @@ def test_a_restore_stops_waiting_only_for_a_declared_partition_that_is_left_out(
 
 @pytest.mark.parametrize(
     "settings",
-    [{"time_unit": "h"}, {"max_future": -1}, {"partitions": 2}, {"partitions": "ab"}, {"partitions": [None]}],
+    [
+        {"time_unit": "h"},
+        {"max_future": -1},
+        {"partitions": 2},
+        {"partitions": "ab"},
+        {"partitions": [None]},
+        {"discard": "conflicts"},
+        {"discard": True},
+    ],
 )
 def test_wrong_settings_are_refused_by_name(settings):
     with pytest.raises((ValueError, TypeError), match=next(iter(settings))):

@@ -21,6 +21,7 @@ from dedup_transforms.plain.content.store import (
     read_batch,
     take_winners,
 )
+from dedup_transforms.plain.ids import Ids
 
 Result = TypeVar("Result")
 
@@ -51,10 +52,12 @@ class AsyncContentDeduplicator:
         expiry: Expiry = "fixed",
         clock: Callable[[], float] | None = None,
         allow_eviction: bool = False,
+        allow_placeholders: bool = False,
         max_pending: int = 4096,
     ) -> None:
         check_count(max_pending, "max_pending")
         self._loop: asyncio.AbstractEventLoop
+        self._ids = Ids(allow_placeholders)
         self._store = open_store(
             lifetime, namespace, redis, expiry, clock, allow_eviction, lambda: self._loop
         )
@@ -70,6 +73,7 @@ class AsyncContentDeduplicator:
     @asynccontextmanager
     async def claim(self, message: Any, lease: DurationLike = "30s") -> AsyncIterator[bool]:
         """As `ContentDeduplicator.claim`. A cancellation frees the message, as an exception does."""
+        self._ids.check_messages([message])
         held = Lease(self._store, message, lease)
         if held.fingerprint in self._abandoned:
             self._wake()
@@ -153,6 +157,7 @@ class AsyncContentDeduplicator:
     async def _enqueue(
         self, messages: list[Any], shape: Callable[[list[Any]], Result]
     ) -> "asyncio.Future[Result]":
+        self._ids.check_messages(messages)
         answer = asyncio.get_running_loop().create_future()
         await self._queue.put(_Call(messages, fingerprint_all(messages), answer, shape))
         self._wake()

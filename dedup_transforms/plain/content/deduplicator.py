@@ -15,6 +15,7 @@ from dedup_transforms.plain.content.store import (
     read_batch,
     take_winners,
 )
+from dedup_transforms.plain.ids import Ids
 
 
 class ContentDeduplicator:
@@ -27,6 +28,7 @@ class ContentDeduplicator:
         expiry: "fixed" counts the lifetime from the first copy, and "sliding" from the last.
         clock: Replaces the wall clock where there is no Redis, and returns seconds.
         allow_eviction: Accepts a Redis that forgets messages when it is full, so that their copies pass.
+        allow_placeholders: Takes a message such as "NULL" or "NA" for a real one. None and "" never are.
     """
 
     def __init__(
@@ -38,7 +40,9 @@ class ContentDeduplicator:
         expiry: Expiry = "fixed",
         clock: Callable[[], float] | None = None,
         allow_eviction: bool = False,
+        allow_placeholders: bool = False,
     ) -> None:
+        self._ids = Ids(allow_placeholders)
         self._store = open_store(lifetime, namespace, redis, expiry, clock, allow_eviction)
 
     @contextmanager
@@ -48,6 +52,7 @@ class ContentDeduplicator:
         A copy that is claimed meanwhile raises InProgress. The lease is renewed while the block runs: if
         this process dies, the message is free after `lease`.
         """
+        self._ids.check_messages([message])
         held = Lease(self._store, message, lease)
         try:
             yield held.take()
@@ -58,17 +63,11 @@ class ContentDeduplicator:
 
     def is_new(self, message: Any) -> bool:
         """Returns True, and remembers the message, if no copy of it is remembered."""
-        return bool(self.filter([message]))
+        return bool(self._judge([message]))
 
     def filter(self, messages: Iterable[Message]) -> list[Message]:
         """Judges a batch, and returns the new messages in order. If it raises, none was marked as seen."""
-        batch = read_batch(messages)
-        fingerprints = fingerprint_all(batch)
-        try:
-            return take_winners(batch, fingerprints, self._store.mark(fingerprints))
-        except StoreError as error:
-            error.messages = batch
-            raise
+        return self._judge(read_batch(messages))
 
     def forget(self, message: Any) -> None:
         """Lets the next copy of the message through, as a handler that failed should."""
@@ -91,3 +90,12 @@ class ContentDeduplicator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _judge(self, batch: list[Message]) -> list[Message]:
+        self._ids.check_messages(batch)
+        fingerprints = fingerprint_all(batch)
+        try:
+            return take_winners(batch, fingerprints, self._store.mark(fingerprints))
+        except StoreError as error:
+            error.messages = batch
+            raise
