@@ -43,13 +43,15 @@ class Receipts:
             ended, sliding = now - self._rules.span, self._rules.sliding
             if self._swept <= ended or self._swept > now:
                 self._sweep(now)
+            buckets, read, stamp = self._buckets, _RECEIPT.unpack_from, now.to_bytes(8, "little", signed=True)
             for fingerprint in fingerprints:
-                bucket = self._buckets.get(fingerprint[:2])
+                bucket = buckets.get(fingerprint[:2])
                 if bucket is None:
-                    bucket = self._buckets[fingerprint[:2]] = bytearray()
-                _drop_ended(bucket, ended)
+                    bucket = buckets[fingerprint[:2]] = bytearray()
+                elif bucket and read(bucket)[1] <= ended:
+                    _drop_ended(bucket, ended)
                 at = bucket.find(fingerprint)
-                if at < 0 or _RECEIPT.unpack_from(bucket, at)[1] <= ended:
+                if at < 0 or read(bucket, at)[1] <= ended:
                     won.add(fingerprint)
                     if not remember_new:
                         continue
@@ -57,7 +59,7 @@ class Receipts:
                     continue
                 if at >= 0:
                     del bucket[at : at + _RECEIPT.size]
-                bucket += _RECEIPT.pack(fingerprint, now)
+                bucket += fingerprint + stamp
         return won
 
     def forget(self, fingerprints: Iterable[bytes]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Final
 from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.errors import BadRecord, SettingError, brief
 from dedup_transforms.core.micros import (
+    EARLIEST,
     LATEST,
     NEVER,
     NUMBER,
@@ -21,7 +22,7 @@ from dedup_transforms.core.micros import (
     show_time,
 )
 from dedup_transforms.core.records.reading import EventTimeReader
-from dedup_transforms.core.records.times import TimeReader
+from dedup_transforms.core.records.times import TimeReader, guess_unit
 from dedup_transforms.core.rules.rules import LATE, UNIQUE, Rules, Verdict
 from dedup_transforms.core.rules.seen import SeenSet
 from dedup_transforms.core.snapshot import check_settings
@@ -169,6 +170,7 @@ class StreamDeduplicator:
         self._unit = unit
         self._is_calendar = not (self._is_bare or newest > LATEST) or unit is None
         self._times = EventTimeReader("event_time", TimeReader(unit), max_future)
+        self._plausible = NEVER  # times up to this need no look at the clock
 
     def _judge(self, key: Hashable, event_time: Any, partition: Hashable) -> Verdict:
         """Raises BadRecord before anything changes."""
@@ -193,17 +195,23 @@ class StreamDeduplicator:
             self._seen.forget(horizon)
 
     def _read_time(self, value: Any) -> int:
+        if type(value) is int or (type(value) is float and math.isfinite(value)):
+            time = number_micros(value, self._unit or guess_unit(value))
+            if EARLIEST <= time <= self._plausible:
+                return time
+        now, max_future = wall_clock(), self._times.max_future
+        self._plausible = LATEST if max_future is None else min(now + max_future, LATEST)
         if self._is_calendar:
-            return self._times.read_value(value, wall_clock())[1]
-        if type(value) is int or is_finite_number(value):
-            time = number_micros(value, self._unit or "s")
-        elif isinstance(value, datetime) and value == value:  # pandas' NaT is a datetime
+            return self._times.read_value(value, now)[1]
+        if isinstance(value, datetime) and value == value:  # pandas' NaT is a datetime
             time = datetime_micros(value)
+        elif is_finite_number(value):
+            time = number_micros(value, self._unit or "s")
         else:
             raise BadRecord(
                 "bad_time", f"event_time must be a finite number or a datetime, not {brief(value)}"
             )
-        if self._times.max_future is not None and not self._times.is_plausible(time, wall_clock()):
+        if not self._times.is_plausible(time, now):
             raise self._times.too_far_ahead(time, value)
         return time
 
