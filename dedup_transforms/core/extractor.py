@@ -10,7 +10,7 @@ from dedup_transforms.core.errors import BadRecord, Doubtful
 from dedup_transforms.core.micros import NEVER
 from dedup_transforms.core.records.columns import read_keys, read_times
 from dedup_transforms.core.records.json_numbers import has_long_numbers, rounded
-from dedup_transforms.core.records.keys import fingerprint
+from dedup_transforms.core.records.keys import LongNumber, fingerprint
 from dedup_transforms.core.records.older import Edition
 from dedup_transforms.core.records.parsed import Parsed
 from dedup_transforms.core.records.parsed import Reading as Reading
@@ -49,7 +49,7 @@ class Extractor:
         self._keys, self._times, self._order_by = settings.keys, settings.times, settings.order_by
         self._is_older = settings.edition is not Edition.CURRENT
         self._rounds = settings.edition is Edition.OLDER_ROUNDED
-        self._minds_floats = self._rounds or (for_any_edition and hasattr(settings.parse, "exact_numbers"))
+        self._minds_floats = self._rounds or for_any_edition
         self._has_versions = settings.keeps_latest and not settings.is_by_place
         self._has_times = settings.times.event_time is not None
         self._is_ordered_by_time = self._has_versions and self._order_by is None
@@ -90,7 +90,7 @@ class Extractor:
     def read_one(self, record: Any, now: int, key: bytes = b"", time: int = NEVER) -> Extracted:
         """Raises BadRecord. `key` and `time` are for those that are known already."""
         exact = self._read(record, now, key, time)
-        if not self._minds_floats or not has_long_numbers(record):
+        if not (LongNumber.is_in_use and self._minds_floats and has_long_numbers(record)):
             return exact
         try:
             rough: Extracted | None = self._read(rounded(record), now, key, time)
@@ -102,7 +102,7 @@ class Extractor:
         if rough and is_same and (self._is_ordered_by_time or rough.version == exact.version):
             if self._rounds:
                 return rough
-            return exact if rough.time == exact.time else exact._replace(rounded=rough.time)
+            return exact if rough.earliest == exact.earliest else exact._replace(rounded=rough.earliest)
         if self._rounds:
             raise Doubtful("bad_key" if not rough or rough.key != exact.key else "bad_payload", _ROUNDED)
         return exact._replace(rounded=NEVER)

@@ -19,6 +19,7 @@ from dedup_transforms.core.records.reading import (
     KeyReader,
     Selector,
     check_function,
+    parse_record,
 )
 from dedup_transforms.core.records.times import TimeReader, read_seen_since
 from dedup_transforms.core.records.versions import VERSION_FORMAT, OrderBy, VersionReader
@@ -27,6 +28,8 @@ from dedup_transforms.core.rules.rules import KEEP_FIRST_VERDICTS, Rules, Verdic
 
 NO_KEY: Final[Any] = object()
 """As `key`, where records are judged by their times or their texts."""
+BY_EVENT_TIME: Final = "the event time"
+"""The stored description of no `order_by`."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,6 @@ class Settings:
     parse: Function | None = None
     rules: Rules = field(default_factory=Rules)
     key_version: str | int | None = None
-    keeps_latest: bool = False
     order_by: VersionReader | None = None
     """Without it, a record's version is its event time."""
     lateness: int | None = None
@@ -109,12 +111,15 @@ class Settings:
             parse,
             replace(rules, keeps_latest=keeps_latest),
             key_version,
-            keeps_latest,
             order_by=None if order_by is None else VersionReader(order_by, text_versions, reader.zone),
             lateness=None if allowed_lateness is None else rules.lateness,
             is_by_place=is_by_place,
             compares_by_default=by_default,
         )
+
+    @property
+    def keeps_latest(self) -> bool:
+        return self.rules.keeps_latest
 
     @property
     def selected(self) -> dict[str, tuple[Any, ...]]:
@@ -190,7 +195,7 @@ class Settings:
         if self.keys is None or self.keys.key is CONTENT:
             return None
         try:
-            record = element if self.parse is None else call(self.parse, element)
+            record = element if self.parse is None else parse_record(self.parse, element)
             if not isinstance(self.keys.key, tuple):
                 return call(self.keys.key, record)
             parts = [get_field(record, name) for name in self.keys.key]
@@ -231,7 +236,7 @@ def _check_latest(key: Selector, lifetime: object, expiry: str, max_keys: object
 
 
 def describe_latest(order_by: VersionReader | None) -> dict[str, str]:
-    by_time = {"order_by": "the event time", "version_format": str(VERSION_FORMAT)}
+    by_time = {"order_by": BY_EVENT_TIME, "version_format": str(VERSION_FORMAT)}
     versions = order_by.describe() if order_by else by_time
     return {"keep": "latest", **versions, "the format of latest versions": str(LATEST_FORMAT)}
 

@@ -17,14 +17,11 @@ from dedup_transforms.beam.runtime.internals import GLOBAL_ONCE, QuickDoFn, with
 from dedup_transforms.beam.runtime.reporting import error_row, report_invalid
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.extractor import Extractor, Reading
-from dedup_transforms.core.micros import NEVER
-from dedup_transforms.core.rules.ledger import rows_to_bytes
-from dedup_transforms.core.rules.rules import BUCKET
-from dedup_transforms.core.rules.table import TIME
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.ladder import END_OF_TIME, START_OF_TIME, TIMER_STEP
-from dedup_transforms.core.shard.messages import Item, Pack, encode, pick, split_into_packs
+from dedup_transforms.core.shard.messages import Item, encode
+from dedup_transforms.core.shard.readings import make_pack, split_reading
 from dedup_transforms.log import warn
 
 _MOST_BYTES: Final = 16 << 20
@@ -53,16 +50,7 @@ class PackFn(QuickDoFn):
         return Extractor(self.criteria, seeds=self.seed_floor is not None)
 
     def split(self, reading: Reading) -> list[tuple[int, NDArray[np.intp]]]:
-        """The rows of each pack, with its shard. Those that older state reads otherwise go apart."""
-        parts = split_into_packs(reading.rows, self.shards, self.criteria.rules)
-        if not reading.earlier and not reading.rounded:
-            return parts
-        older = reading.times_with({**reading.earlier, **reading.rounded})
-        shift = np.where(older == NEVER, NEVER // BUCKET, older // BUCKET - reading.rows[:, TIME] // BUCKET)
-        kinds = shift * 2 + np.isin(reading.valid, list(reading.rounded))
-        return [
-            (shard, rows[kinds[rows] == kind]) for shard, rows in parts for kind in np.unique(kinds[rows])
-        ]
+        return split_reading(reading, self.shards, self.criteria.rules)
 
     def times_from(self, stamps: NDArray[np.int64]) -> NDArray[np.int64] | None:
         """The elements' timestamps as event times, if there is no other."""
@@ -78,17 +66,9 @@ class PackFn(QuickDoFn):
     def pack(
         self, shard: int, reading: Reading, chosen: NDArray[np.intp], items: list[Item], stamp: int
     ) -> Any:
-        keys = [reading.keys[row] for row in chosen.tolist()] if self.sends_keys else []
+        pack = make_pack(reading, chosen, items, self.sends_keys)
         if self.seed_floor is not None:
-            items, stamp = [], START_OF_TIME
-        rows = rows_to_bytes(reading.rows.take(chosen, axis=0))
-        pack = Pack(rows, items, keys, self.seed_floor, versions=pick(reading.versions, chosen))
-        if reading.earlier or reading.rounded:
-            positions, times = reading.valid[chosen].tolist(), reading.rows[chosen, TIME].tolist()
-            if positions[0] in reading.rounded:
-                pack.rounded_times = [reading.rounded[position] for position in positions]
-            elif not reading.earlier.keys().isdisjoint(positions):
-                pack.earlier_times = list(map(reading.earlier.get, positions, times))
+            pack.items, pack.seed_floor, stamp = [], self.seed_floor, START_OF_TIME
         return windowed_value.create((shard, encode(pack)), stamp, GLOBAL_ONCE)
 
     def invalid(self, element: Any, stamp: int, problem: BadRecord) -> Any:

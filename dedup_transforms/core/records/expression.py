@@ -8,19 +8,17 @@ from typing import Any, Final
 from uuid import UUID
 
 import jmespath
-import msgspec
 from jmespath import functions, visitor
 
 from dedup_transforms.core.errors import SettingError, SettingTypeError, brief
 from dedup_transforms.core.micros import instant_nanos
 from dedup_transforms.core.records.fields import MISSING, Computed, Field, get_field, members
-from dedup_transforms.core.records.json_numbers import read_number
+from dedup_transforms.core.records.json_numbers import read_json, read_number
 
 _Node = dict[str, Any]
 _Path = tuple[str, ...]
 
 _LSN: Final = re.compile(r"([0-9A-Fa-f]{1,8})/([0-9A-Fa-f]{1,8})")
-_decode_json: Final = msgspec.json.Decoder(float_hook=read_number).decode
 
 
 class Expression(Computed):
@@ -163,7 +161,7 @@ class _Functions(functions.Functions):
 
     @functions.signature({"types": ["string", "null"]})
     def _func_from_json(self, text: str | None) -> Any:
-        return _decode_json(text) if text else None  # a table's null is an empty cell
+        return read_json(text) if text else None  # a table's null is an empty cell
 
     @functions.signature({"types": []})
     def _func_fold(self, value: Any) -> Any:

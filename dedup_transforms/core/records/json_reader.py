@@ -11,9 +11,9 @@ from typing import Any, Final
 
 import msgspec
 
-from dedup_transforms.core.errors import BadRecord
+from dedup_transforms.core.errors import BadRecord, Doubtful
 from dedup_transforms.core.records.fields import MISSING, Field, get_field
-from dedup_transforms.core.records.json_numbers import read_number
+from dedup_transforms.core.records.json_numbers import read_json, read_number
 from dedup_transforms.core.records.json_structure import is_too_deep
 from dedup_transforms.core.records.keys import MAX_DEPTH
 
@@ -62,22 +62,13 @@ class JsonReader:
         if value is None:
             raise BadRecord("unparseable", "the record is a tombstone: it has no value")
         if len(value) > LONGEST_SHALLOW and is_too_deep(value):
-            raise BadRecord("unparseable", f"the record is nested more than {MAX_DEPTH} levels deep")
-        try:
-            return _decode_whole(value)
-        except ValueError:
-            pass
-        try:  # Python writes NaN and lone surrogates, and files that were joined have marks inside
-            return json.loads(value.removeprefix(codecs.BOM_UTF8).decode(), parse_float=read_number)
-        except BadRecord:
-            raise
+            raise Doubtful("unparseable", f"the record is nested more than {MAX_DEPTH} levels deep")
+        try:  # files that were joined have marks inside
+            return read_json(value.removeprefix(codecs.BOM_UTF8).decode())
         except ValueError as error:
+            cause = "is not valid text"
             if isinstance(error, json.JSONDecodeError):
                 cause = f"is not JSON: {error.msg} (character {error.pos + 1})"
-            elif isinstance(error, UnicodeDecodeError):
-                cause = "is not valid text"
-            else:
-                cause = "has an integer of more than 4,300 digits"
             advice = self.advise(value, error) if self.advise else ""
             raise BadRecord("unparseable", f"the record {cause}{advice}") from None
 
@@ -138,7 +129,6 @@ class _Shape:
 
 
 _shape: Final = cache(_Shape)
-_decode_whole: Final = _shape(None).decoder.decode
 
 
 def _is_safe(data: bytes, suspects: Iterable[bytes]) -> bool:

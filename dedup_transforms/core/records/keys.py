@@ -9,7 +9,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Any, Final
+from typing import Any, ClassVar, Final
 from uuid import UUID
 
 from xxhash import xxh3_128_digest
@@ -39,6 +39,12 @@ CONTENT: Final = Content.CONTENT
 
 class LongNumber(Decimal):
     """A JSON number that a float would round."""
+
+    is_in_use: ClassVar[bool] = False
+    """Whether this process has made any. Until then, no record need be searched for one."""
+
+    def __init__(self, _: object) -> None:
+        LongNumber.is_in_use = True
 
 
 class SpelledOutFloat(LongNumber):

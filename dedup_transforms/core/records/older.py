@@ -27,17 +27,17 @@ class Edition(enum.Enum):
     def describe(self) -> dict[str, str]:
         return (
             {_READING: "2"}
-            if self is Edition.CURRENT
-            else {_EXACT: "True"}
-            if self is Edition.OLDER_EXACT
-            else {}
-        )
+            if self is Edition.CURRENT:
+            return {_READING: "2"}
+        return {_EXACT: "True"} if self is Edition.OLDER_EXACT else {}
 
 
 def continue_description(stored: Mapping[str, str], current: Mapping[str, str]) -> dict[str, str]:
     """The description to store from now on. Raises ValueError, naming the settings that have changed."""
-    edition, plain = Edition.of(stored), {_plain(name): value for name, value in stored.items()}
-    free = [_EXACT] if edition is Edition.CURRENT else [_EXACT, _READING]
+    if stored == current:
+        return dict(current)
+    plain = {_plain(name): value for name, value in stored.items()}
+    free = [_EXACT] if _READING in plain else [_EXACT, _READING]
     if plain.get("keep") == "latest" and plain.get("compare") == "None":
         free += ["compare", "ignore"]  # no digest is held, and a key that has none matches any payload
 
@@ -45,11 +45,8 @@ def continue_description(stored: Mapping[str, str], current: Mapping[str, str]) 
         return {name: value for name, value in description.items() if _plain(name) not in names}
 
     check_settings(less(stored, free), less(current, free))
-    return (
-        dict(current)
-        if edition is Edition.CURRENT
-        else less(current, [_EXACT, _READING]) | edition.describe()
-    )
+    kept = {name: value for name, value in stored.items() if _plain(name) in (_EXACT, _READING)}
+    return less(current, [_EXACT, _READING]) | kept
 
 
 def _plain(name: str) -> str:

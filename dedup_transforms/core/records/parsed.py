@@ -68,7 +68,7 @@ class Reading(NamedTuple):
     earlier: Mapping[int, int] = {}
     """By position, the first instant of each local time that a clock change repeats."""
     rounded: Mapping[int, int] = {}
-    """By position, the time of a record that a float changes, or NEVER if it changes more than the time."""
+    """By position, a time that floats would change, as they have it. NEVER if they would change more."""
 
     @property
     def earliest(self) -> NDArray[np.int64]:

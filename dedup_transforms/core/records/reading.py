@@ -14,6 +14,7 @@ from dedup_transforms.core.micros import LATEST, DurationLike, read_duration, sh
 from dedup_transforms.core.records.expression import Expression
 from dedup_transforms.core.records.fields import MISSING, Field, Name, get_field, without
 from dedup_transforms.core.records.frames import frame_advice
+from dedup_transforms.core.records.json_numbers import read_json
 from dedup_transforms.core.records.keys import CONTENT, TEXT_TAG, Content, encode_content, encode_key
 from dedup_transforms.core.records.placeholders import check_key, is_suspect
 from dedup_transforms.core.records.times import RepeatedHour, TimeReader
@@ -120,15 +121,16 @@ class KeyReader:
             check_key(encoded, _named(source))
         return encoded
 
-    def _encode_parts(self, values: tuple[Any, ...], names: Sequence[Field]) -> bytes:
+    def _encode_parts(self, values: tuple[Any, ...], names: Sequence[Field], is_part: bool = False) -> bytes:
+        is_part |= len(values) > 1
         for value, name in zip(values, names, strict=True):
             if isinstance(name, Expression) and isinstance(value, list):
-                self._encode_parts(tuple(value), range(len(value)))
+                self._encode_parts(tuple(value), range(len(value)), is_part)
             elif not (part := _encode_present(value)):
                 hint = _default_hint(names, name)
                 raise BadRecord("missing_key", f"the key{_named(name)} is {_blank_word(value)}{hint}")
             elif not self.allows_placeholders and is_suspect(part):
-                check_key(part, _named(name), is_part=len(values) > 1)
+                check_key(part, _named(name), is_part)
         return encode_key(values)
 
     def _encode_content(self, record: Any) -> bytes:
@@ -221,8 +223,9 @@ def check_function(function: Function | None, setting: str, example: str) -> Non
 
 
 def parse_record(parse: Function, element: Any) -> Any:
+    """`json.loads` stands for JSON, whose numbers are exact."""
     try:
-        return call(parse, element)
+        return call(read_json if parse is json.loads else parse, element)
     except Exception as error:
         raise _blame(error, "unparseable", "the element can't be parsed", element) from _cause(error)
 

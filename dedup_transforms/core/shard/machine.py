@@ -39,6 +39,7 @@ from dedup_transforms.core.shard import bags, names
 from dedup_transforms.core.shard.effects import Effect, Gauge, Resume, SaveHeader, SetTimers, Warn
 from dedup_transforms.core.shard.ladder import END_OF_TIME, Ladder
 from dedup_transforms.core.shard.messages import Pack, decode_pack, encode
+from dedup_transforms.core.shard.readings import as_stored
 from dedup_transforms.core.shard.state import Opening, ShardState, StepContext, new_header, open_header
 from dedup_transforms.core.shard.stores import KeyStore
 
@@ -237,7 +238,8 @@ class ShardMachine:
         if not progress.probed and pack.items:
             turn.do(SetTimers(ladder.probe(progress, max(stamp for _, stamp, _ in pack.items))))
         _watch_for_stall(turn, ladder)
-        self.holder.judge(turn, pack)
+        if readable := as_stored(turn, pack):
+            self.holder.judge(turn, readable)
 
     def _keep_running(self, turn: StepContext, ladder: Ladder) -> None:
         if not turn.header.progress.running:

@@ -46,7 +46,7 @@ class Pack(msgspec.Struct, omit_defaults=True):
     earlier_times: list[int] = []
     """For older state: the rows' times, if a local time in a repeated hour is its earlier instant."""
     rounded_times: list[int] = []
-    """For older state that rounds numbers: the rows' times, or all NEVER if it would misread more."""
+    """Likewise for state that also rounds numbers. All are NEVER if it would misread more than times."""
 
 
 class KeyPack(msgspec.Struct, array_like=True):
