@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from dedup_transforms.core.micros import NEVER
+from dedup_transforms.core.records.reading import KeyReader
 from dedup_transforms.core.rules.ledger import rows_from_bytes
 from dedup_transforms.core.rules.rules import LATE, UNIQUE, Rules, Verdict
 from dedup_transforms.core.rules.table import TIME
@@ -20,7 +21,7 @@ from dedup_transforms.core.shard.messages import Pack, encode
 from dedup_transforms.core.shard.state import StepContext
 from dedup_transforms.core.shard.stores import KeyStore, report_late
 from dedup_transforms.similar.simhash import SIGNATURE_BITS
-from dedup_transforms.similar.texts import Match, SimilarSet
+from dedup_transforms.similar.texts import Match, SimilarSet, TextReader
 
 _ENTRY_BYTES: Final = 1500
 _LOG_SLACK_BYTES: Final = 16_384
@@ -34,6 +35,21 @@ _decode_log: Final = msgspec.msgpack.Decoder(tuple[int, list[tuple[int, bytes]]]
 def encode_text(group: bytes, signature: int, label: Any) -> bytes:
     """A text as the key of a pack. The label is in the form that snapshots hold."""
     return encode((group, signature.to_bytes(SIGNATURE_BITS // 8, "big"), json.dumps(label)))
+
+
+def group_of(key: bytes) -> bytes:
+    return _decode_text(key)[0]
+
+
+class TextKeys(KeyReader):
+    """Gives the extractor a text in place of a key."""
+
+    def __init__(self, texts: TextReader) -> None:
+        super().__init__(texts.read)
+        self._texts = texts
+
+    def read_key(self, record: Any) -> bytes:
+        return encode_text(*self._texts.read(record), self._texts.read_label(record))
 
 
 @dataclass

@@ -14,21 +14,19 @@ from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.extractor import Extracted, Extractor, Reading
 from dedup_transforms.core.records.fields import Field, Name, get_field
-from dedup_transforms.core.records.reading import Function, parse_record
+from dedup_transforms.core.records.reading import parse_record
 from dedup_transforms.core.settings import Settings
 
 
 class Capture:
-    """The elements of a bundle. `extra` reads something more from each record, or raises BadRecord."""
+    """The elements of a bundle."""
 
-    def __init__(self, settings: Settings, extra: Function | None = None, seeds: bool = False) -> None:
-        self._extractor = Extractor(settings, seeds, for_any_edition=True)
-        self._parse, self._read_extra = settings.parse, extra
+    def __init__(self, settings: Settings, extractor: Extractor) -> None:
+        self._extractor, self._parse = extractor, settings.parse
         self._is_by_names = all(isinstance(selector, Name) for selector in settings.selectors)
         self._names = list(settings.selectors) if self._is_by_names else []
         self._values: list[tuple[Any, ...]] = []
         self._read_at_once: dict[int, Extracted | BadRecord] = {}
-        self._extras: dict[int, Any] = {}
         self._blank = (None,) * len(self._names)
         has_paths = any("." in str(name) for name in self._names)
         # With a single name, itemgetter would give no tuple.
@@ -39,8 +37,6 @@ class Capture:
         try:
             if self._parse is not None:
                 record = parse_record(self._parse, record)
-            if self._read_extra is not None:
-                self._extras[len(self._values)] = self._read_extra(record)
             if not self._is_by_names or (values := self._take_values(record)) is None:
                 self._read_at_once[len(self._values)] = self._extractor.read_one(record, wall_clock())
         except BadRecord as problem:
@@ -49,9 +45,6 @@ class Capture:
 
     def read(self, stamps: NDArray[np.int64] | None) -> Reading:
         return self._extractor.read(self, wall_clock(), stamps)
-
-    def extra(self, position: int) -> Any:
-        return self._extras[position]
 
     def __len__(self) -> int:
         return len(self._values)

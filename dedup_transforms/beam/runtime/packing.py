@@ -47,7 +47,7 @@ class PackFn(QuickDoFn):
         return b"" if self._window_coder is None else bytes(self._window_coder.encode(windows))
 
     def extractor(self) -> Extractor:
-        return Extractor(self.criteria, seeds=self.seed_floor is not None)
+        return Extractor(self.criteria, seeds=self.seed_floor is not None, for_any_edition=True)
 
     def split(self, reading: Reading) -> list[tuple[int, NDArray[np.intp]]]:
         return split_reading(reading, self.shards, self.criteria.rules)
@@ -129,14 +129,11 @@ class PackElements(PackFn):
             items = zip(map(encoded.__getitem__, positions), own_stamps.tolist(), own_windows, strict=False)
             yield self.pack(shard, reading, chosen, list(items), int(own_stamps.min()))
 
-    def new_capture(self) -> Capture:
-        return Capture(self.criteria, seeds=self.seed_floor is not None)
-
     def read(self, capture: Capture, stamps: NDArray[np.int64] | None) -> Reading:
         return capture.read(stamps)
 
     def _clear(self) -> None:
-        self._capture = self.new_capture()
+        self._capture = Capture(self.criteria, self.extractor())
         self._encoded: list[bytes] = []
         self._stamps: list[int] = []
         self._windows: list[bytes] = []

@@ -15,11 +15,11 @@ from dedup_transforms.beam.runtime.unpacking import Unpack
 from dedup_transforms.beam.transforms.deduplicate import DeduplicateEvents
 from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.errors import BadRecord
-from dedup_transforms.core.records.arrow import read_batch, read_rows
+from dedup_transforms.core.records.arrow import ArrowRows, read_rows
 from dedup_transforms.core.records.arrow_rows import filter_rows, take_rows
 from dedup_transforms.core.records.frames import frame_advice
 from dedup_transforms.core.shard import names
-from dedup_transforms.core.shard.messages import Judged, split_into_packs
+from dedup_transforms.core.shard.messages import Judged
 from dedup_transforms.log import warn
 
 _MOST_ROWS: Final = 131_072
@@ -39,15 +39,13 @@ class _PackBatches(PackFn):
             yield self.invalid(element, stamp, BadRecord("unparseable", message))
             return
         kind = _TABLE if isinstance(element, pa.Table) else _BATCH
-        keys, times, parse = self.criteria.keys, self.criteria.times, self.criteria.parse
-        assert keys is not None
         for batch in (element if kind == _TABLE else pa.Table.from_batches([element])).to_batches(_MOST_ROWS):
             stamps = self.times_from(np.full(batch.num_rows, stamp, np.int64))
-            reading = read_batch(keys, times, batch, wall_clock(), stamps, parse)
+            reading = self.extractor().read(ArrowRows(batch, self.criteria), wall_clock(), stamps)
             for position, problem in reading.problems.items():
                 yield self.invalid(_as_kind(kind, take_rows(batch, np.array([position]))), stamp, problem)
             self.warn_of_doubts(reading)
-            for shard, chosen in split_into_packs(reading.rows, self.shards, self.criteria.rules):
+            for shard, chosen in self.split(reading):
                 positions = reading.valid[chosen]
                 # Rows that go on to their own keys must travel apart.
                 groups = positions.reshape(-1, 1) if self.sends_keys else [positions]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import tzinfo
 from typing import Any, TypeAlias
 
@@ -22,31 +23,27 @@ from dedup_transforms.beam.runtime.watching import (
     warn_if_unread,
     warn_of_later_windows,
 )
-from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.micros import DurationLike, show_duration
-from dedup_transforms.core.records.columns import Reading
 from dedup_transforms.core.records.fields import Field
-from dedup_transforms.core.records.json_numbers import describe_numbers
 from dedup_transforms.core.records.keys import KEY_ENCODING_VERSION, fingerprint
-from dedup_transforms.core.records.reading import EventTimeReader, Function, Selector
-from dedup_transforms.core.records.times import TimeReader
+from dedup_transforms.core.records.parsed import Reading
+from dedup_transforms.core.records.reading import Function, Selector
 from dedup_transforms.core.rules.ledger import make_rows
 from dedup_transforms.core.rules.rules import (
     DEFAULT_SHARDS,
     DUPLICATES,
     MAX_SHARDS,
     Expiry,
-    Rules,
     check_count,
 )
 from dedup_transforms.core.rules.table import TIME
-from dedup_transforms.core.settings import Settings
+from dedup_transforms.core.settings import NO_KEY, Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.machine import ShardMachine
 from dedup_transforms.core.shard.messages import Item
 from dedup_transforms.core.values import load_value
-from dedup_transforms.similar.store import TextStore, encode_text
+from dedup_transforms.similar.store import TextKeys, TextStore, group_of
 from dedup_transforms.similar.texts import DEFAULT_THRESHOLD, SimilarSet, TextReader
 
 
@@ -116,11 +113,22 @@ class DeduplicateSimilar(beam.PTransform):
     ) -> None:
         super().__init__()
         self._texts = TextReader(text, within, label)
-        times = EventTimeReader(event_time, TimeReader(time_unit, time_format, timezone), max_future)
-        self._criteria = Settings(None, times, parse)
-        self._rules = Rules.from_settings(allowed_lateness, lifetime, expiry)
+        settings = Settings.of(
+            NO_KEY,
+            event_time,
+            allowed_lateness,
+            parse=parse,
+            time_unit=time_unit,
+            time_format=time_format,
+            timezone=timezone,
+            max_future=max_future,
+            lifetime=lifetime,
+            expiry=expiry,
+        )
+        self._criteria = replace(settings, keys=TextKeys(self._texts))
+        self._rules, times = settings.rules, settings.times
         self._ladder = Ladder.from_settings(resolution, times.max_future)
-        self._lateness = None if allowed_lateness is None else self._rules.lateness
+        self._lateness = settings.lateness
         self._threshold = threshold
         self._shards = shards if shards is not None else 1 if within is None else DEFAULT_SHARDS
         check_count(self._shards, "shards", MAX_SHARDS)
@@ -130,7 +138,7 @@ class DeduplicateSimilar(beam.PTransform):
         self._stored_settings = {
             **self._texts.describe(),
             **times.describe(),
-            **describe_numbers(parse),
+            **settings.describe_reading(),
             **SimilarSet(self._rules, threshold).describe(),
             "threshold": str(threshold),  # the log in state is judged again when it is loaded
             "the key encoding": str(KEY_ENCODING_VERSION),
@@ -139,7 +147,7 @@ class DeduplicateSimilar(beam.PTransform):
     def expand(self, source: beam.PCollection) -> Any:  # Beam warns of any type but its own
         ladder = ladder_for(source, self._ladder, self._lateness)
         check_fields(source, self._criteria.parse, **self._fields)
-        packs, invalid = run_packer(source, _PackTexts(source, self._criteria, self._shards, self._texts))
+        packs, invalid = run_packer(source, _PackTexts(source, self._criteria, self._shards, sends_keys=True))
         holder = TextStore(self._rules, self._threshold)
         judged, matched = run_shards(packs, ShardMachine(holder, ladder, self._shards, self._stored_settings))
         matches = run_unpackers(matched, source, {names.MATCHES: DUPLICATES}, _UnpackMatches).matches
@@ -164,29 +172,10 @@ class _PackTexts(PackElements):
 
     label = names.PACK_TEXTS
 
-    def __init__(self, source: beam.PCollection, criteria: Settings, shards: int, texts: TextReader) -> None:
-        super().__init__(source, criteria, shards, sends_keys=True)
-        self._texts = texts
-
-    def new_capture(self) -> Capture:
-        return Capture(
-            self.criteria, lambda record: (*self._texts.read(record), self._texts.read_label(record))
-        )
-
     def read(self, capture: Capture, stamps: NDArray[np.int64] | None) -> Reading:
-        timed = capture.read(stamps)
-        kept, groups, keys = [], [], []
-        for row, position in enumerate(timed.valid.tolist()):
-            try:
-                group, signature, label = capture.extra(position)
-            except BadRecord as problem:
-                timed.problems[position] = problem
-                continue
-            kept.append(row)
-            groups.append(fingerprint(group))
-            keys.append(encode_text(group, signature, label))
-        rows = make_rows(b"".join(groups), timed.rows[kept, TIME])
-        return Reading(rows, timed.valid[kept], keys, timed.problems)
+        reading = capture.read(stamps)
+        groups = b"".join(fingerprint(group_of(key)) for key in reading.keys)
+        return reading._replace(rows=make_rows(groups, reading.rows[:, TIME]))
 
 
 class _UnpackMatches(Unpack):

@@ -17,7 +17,7 @@ _MOST_CHARACTERS: Final = 4300  # as Python's limit on an integer, since reading
 
 
 class OversizedNumber:
-    """Stands for one of over 4,300 digits, or with a vast exponent. Only a record that needs it is invalid."""
+    """One of over 4,300 digits, or with a vast exponent. Only a record that needs its value is invalid."""
 
 
 def _read_integer(text: str) -> int | OversizedNumber:

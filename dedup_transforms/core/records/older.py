@@ -25,9 +25,7 @@ class Edition(enum.Enum):
         return cls.CURRENT if _READING in names else cls.OLDER_EXACT if _EXACT in names else cls.OLDER_ROUNDED
 
     def describe(self) -> dict[str, str]:
-        return (
-            {_READING: "2"}
-            if self is Edition.CURRENT:
+        if self is Edition.CURRENT:
             return {_READING: "2"}
         return {_EXACT: "True"} if self is Edition.OLDER_EXACT else {}
 
