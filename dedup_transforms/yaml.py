@@ -83,7 +83,9 @@ class DeduplicateEvents(_FromYaml):
         compare_content: Send a repeat that differs anywhere to conflicts.
         explain: Adds the output matches, with a row for each duplicate or conflict.
         deterministic: For bounded input: the same results in whatever order the records come.
-        discard: Outputs that are meant to go unread, and so draw no warning.
+        allow_placeholders: Takes a key such as NA or null for a real one, and not as invalid.
+        discard: Outputs whose records are meant to be lost. Otherwise an unread late, invalid or conflicts is
+            an error.
         error_handling: `output` names the output of invalid rows, and Beam then requires it to be read.
     """
 
@@ -107,9 +109,14 @@ class KeepLatest(_FromYaml):
         resolution: How finely the watermark is followed. By default 1s.
         shards: The parts that the keys are split into, which bound the parallelism. Saved state fixes it.
         key_version: Change it when the keys come to mean something else, so that saved state is refused.
-        compare: Fields. A record of the same version that differs in them goes to conflicts.
-        compare_content: Send a record of the same version that differs anywhere to conflicts.
-        discard: Outputs that are meant to go unread, and so draw no warning.
+        compare: Fields. A record of the same version that differs in them goes to conflicts. By default, one
+            that differs anywhere does.
+        compare_content: Names that default.
+        ignore: Fields to leave out of that comparison, such as those that a resend changes.
+        text_versions: Orders text that is neither a number nor an instant letter by letter.
+        allow_placeholders: Takes a key such as NA or null for a real one, and not as invalid.
+        discard: Outputs whose records are meant to be lost. Otherwise an unread late, invalid or conflicts is
+            an error.
         error_handling: `output` names the output of invalid rows, and Beam then requires it to be read.
     """
 

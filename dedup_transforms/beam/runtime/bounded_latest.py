@@ -16,14 +16,14 @@ from dedup_transforms.core.shard.messages import decode_pack, encode
 from dedup_transforms.core.shard.winners import judge_group, shed
 
 
-def run_winners(packs: beam.PCollection, source: beam.PCollection, criteria: Settings) -> beam.PCollection:
+def run_winners(packs: beam.PCollection, source: beam.PCollection, settings: Settings) -> beam.PCollection:
     """Returns the judged packs."""
-    step = beam.FlatMap(_shed, criteria.rules).with_output_types(Any)
+    step = beam.FlatMap(_shed, settings.rules).with_output_types(Any)
     early = packs | names.SHED >> step.with_outputs(names.SIDE_TAG, main="judged")
     rest = early[names.SIDE_TAG]
     rest.element_type = beam.typehints.KV[int, bytes]
-    rank = ContentRank(Unpack(source, UNIQUE.output, UNIQUE, source.windowing), criteria.parse)
-    judged = run_in_order(rest, None, partial(judge_group, rules=criteria.rules, rank=rank))
+    rank = ContentRank(Unpack(source, UNIQUE.output, UNIQUE, source.windowing), settings.parse)
+    judged = run_in_order(rest, None, partial(judge_group, rules=settings.rules, rank=rank))
     return (early.judged, judged) | names.GATHER_VERDICTS >> beam.Flatten()
 
 

@@ -22,8 +22,8 @@ MATCH_ROW: Final = RowTypeConstraint.from_fields(
 class _Explain(QuickDoFn):
     """A shard knows only fingerprints, so the key is read from the element again."""
 
-    def __init__(self, source: beam.PCollection, criteria: Settings, unpack: type[Unpack]) -> None:
-        self._criteria = criteria
+    def __init__(self, source: beam.PCollection, settings: Settings, unpack: type[Unpack]) -> None:
+        self._settings = settings
         self._unpackers = [
             unpack(source, names.MATCHES, each, source.windowing) for each in (DUPLICATES, CONFLICTS)
         ]
@@ -41,16 +41,16 @@ class _Explain(QuickDoFn):
                     row = beam.Row(
                         element=element,
                         output=unpacker.verdict.output,
-                        key=self._criteria.key_of(record),
+                        key=self._settings.key_of(record),
                         held_time=Timestamp(micros=next(times)),
                     )
                     yield whole.with_value(row)
 
 
 def run_matches(
-    judged: beam.PCollection, source: beam.PCollection, criteria: Settings, unpack: type[Unpack]
+    judged: beam.PCollection, source: beam.PCollection, settings: Settings, unpack: type[Unpack]
 ) -> beam.PCollection:
-    step = beam.ParDo(_Explain(source, criteria, unpack)).with_output_types(Any)
+    step = beam.ParDo(_Explain(source, settings, unpack)).with_output_types(Any)
     matches = judged | names.UNPACK.format(output=names.MATCHES) >> step
     matches.element_type = MATCH_ROW
     return with_windowing(matches, source.windowing)

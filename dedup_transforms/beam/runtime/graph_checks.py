@@ -26,6 +26,7 @@ from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.core.micros import SECOND, show_duration
 
 Discard = str | Sequence[str]
+_IsWritten = Callable[[beam.PCollection], bool]
 
 # The outputs whose records may be in no other.
 _MUST_BE_KEPT: Final = ("late", "invalid", "conflicts", "failed")
@@ -43,7 +44,7 @@ def read_discard(discard: Discard, outputs: type[Outputs]) -> frozenset[str]:
 def require_kept(
     outputs: Mapping[str, beam.PCollection],
     discard: Container[str],
-    is_written: Callable[[str], bool] | None = None,
+    is_written: _IsWritten | None = None,
 ) -> None:
     """Makes it an error that nothing reads an output whose records are in no other.
 
@@ -55,13 +56,11 @@ def require_kept(
         before_run(first.pipeline, _check_kept, current_label(first), wanted, is_written)
 
 
-def _check_kept(
-    label: str, outputs: Mapping[str, beam.PCollection], is_written: Callable[[str], bool] | None
-) -> None:
+def _check_kept(label: str, outputs: Mapping[str, beam.PCollection], is_written: _IsWritten | None) -> None:
     unread = {
         name: output
         for name, output in outputs.items()
-        if not is_read(output) and not (is_written and is_written(name))
+        if not is_read(output) and not (is_written and is_written(output))
     }
     for name, output in unread.items():
         if is_written or not (output.is_bounded or runs_locally(output)):
@@ -91,16 +90,14 @@ class _Refuse(QuickDoFn):
         )
 
 
-def refuse_dropping_groupings(
-    outputs: Mapping[str, beam.PCollection], discard: frozenset[str], behind: int, can_window: bool
-) -> None:
+def refuse_dropping_groupings(outputs: Outputs, discard: frozenset[str], behind: int) -> None:
     """For the outputs of a stream, whose on-time records can be `behind` the watermark."""
     label = current_label(first := next(iter(outputs.values())))
     advice = (
         f"{label} lets through records that are up to {show_duration(behind)} behind it. Give WindowInto"
         f" allowed_lateness={-(-behind // SECOND)} or more, with which a window fires again for such a record"
     )
-    if can_window:
+    if hasattr(type(outputs), "windowed"):
         advice += ", or make the windows with out.windowed(...), which fire once"
     on_time = [output for name, output in outputs.items() if name not in ("late", "invalid", *discard)]
     before_run(first.pipeline, _check_groupings, on_time, behind, advice)

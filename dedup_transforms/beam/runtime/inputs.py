@@ -14,11 +14,9 @@ from apache_beam.typehints.schemas import named_fields_from_element_type
 from dedup_transforms.beam.runtime.internals import steps_before
 from dedup_transforms.beam.runtime.releases import convert_to_python_type, require_beam
 from dedup_transforms.core.errors import SettingError, brief
-from dedup_transforms.core.micros import show_duration
 from dedup_transforms.core.records.expression import names_read
 from dedup_transforms.core.records.reading import Function
 from dedup_transforms.core.shard.ladder import TIMER_STEP, Ladder
-from dedup_transforms.log import LOGGER
 
 
 def element_coder(source: beam.PCollection) -> beam.coders.Coder:
@@ -149,14 +147,5 @@ def ladder_for(source: beam.PCollection, ladder: Ladder, lateness: int | None) -
         raise SettingError(
             'the input is unbounded: give $allowed_lateness, such as "10m", to say how long after its event'
             " time a record or a retry may arrive"
-        )
-    windowing, needed = source.windowing, most_behind(ladder, lateness)
-    if not isinstance(windowing.windowfn, GlobalWindows) and windowing.allowed_lateness.micros < needed:
-        LOGGER.warning(
-            "The input's windows allow %s of lateness, but a record that is let through can be %s behind the"
-            " watermark, and a later grouping would drop it silently. Give WindowInto at least that"
-            " allowed_lateness.",
-            show_duration(windowing.allowed_lateness.micros),
-            show_duration(needed),
         )
     return ladder

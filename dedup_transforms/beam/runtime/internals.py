@@ -93,6 +93,14 @@ def transform_that_made(output: beam.PCollection) -> Any:
     return step and (step.parts[0] if step.parts else step).transform  # with_outputs wraps the ParDo
 
 
+def application_that_made(output: beam.PCollection, kind: type) -> Any:
+    """That of the nearest transform of this kind around its step, with `inputs` and a `full_label`."""
+    step = output.producer
+    while step and not isinstance(step.transform, kind):
+        step = step.parent
+    return step
+
+
 def current_label(pcoll: beam.PCollection) -> str:
     """The full label of the transform that is being expanded."""
     return str(pcoll.pipeline.transforms_stack[-1].full_label)

@@ -35,9 +35,9 @@ class PackFn(QuickDoFn):
     seed_floor: int | None = None
     """With it, the records are seeds."""
 
-    def __init__(self, source: beam.PCollection, criteria: Settings, shards: int, sends_keys: bool) -> None:
+    def __init__(self, source: beam.PCollection, settings: Settings, shards: int, sends_keys: bool) -> None:
         check_input(source)
-        self.criteria = criteria
+        self.settings = settings
         self.shards = shards
         self.sends_keys = sends_keys
         self._bounded = source.is_bounded
@@ -47,20 +47,20 @@ class PackFn(QuickDoFn):
         return b"" if self._window_coder is None else bytes(self._window_coder.encode(windows))
 
     def extractor(self) -> Extractor:
-        return Extractor(self.criteria, seeds=self.seed_floor is not None, for_any_edition=True)
+        return Extractor(self.settings, seeds=self.seed_floor is not None, for_any_edition=True)
 
     def split(self, reading: Reading) -> list[tuple[int, NDArray[np.intp]]]:
-        return split_reading(reading, self.shards, self.criteria.rules)
+        return split_reading(reading, self.shards, self.settings.rules)
 
     def times_from(self, stamps: NDArray[np.int64]) -> NDArray[np.int64] | None:
         """The elements' timestamps as event times, if there is no other."""
-        if self.criteria.times.event_time is not None:
+        if self.settings.times.event_time is not None:
             return None
         # On bounded input, a grouping stamps its results with the end of time, which is no time at all.
         return np.where((stamps >= END_OF_TIME - TIMER_STEP) & self._bounded, 0, stamps)
 
     def warn_of_doubts(self, reading: Reading) -> None:
-        if self.criteria.keys and self.criteria.keys.compares_nothing(reading.rows):
+        if self.settings.keys and self.settings.keys.compares_nothing(reading.rows):
             warn("compare", "The fields of compare are all missing or null. Check their names.")
 
     def pack(
@@ -88,9 +88,9 @@ class PackElements(PackFn):
     label = names.PACK_ELEMENTS
 
     def __init__(
-        self, source: beam.PCollection, criteria: Settings, shards: int, sends_keys: bool = False
+        self, source: beam.PCollection, settings: Settings, shards: int, sends_keys: bool = False
     ) -> None:
-        super().__init__(source, criteria, shards, sends_keys)
+        super().__init__(source, settings, shards, sends_keys)
         self._coder = element_coder(source)
 
     def start_bundle(self) -> None:
@@ -133,7 +133,7 @@ class PackElements(PackFn):
         return capture.read(stamps)
 
     def _clear(self) -> None:
-        self._capture = Capture(self.criteria, self.extractor())
+        self._capture = Capture(self.settings, self.extractor())
         self._encoded: list[bytes] = []
         self._stamps: list[int] = []
         self._windows: list[bytes] = []

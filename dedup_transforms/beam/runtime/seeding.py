@@ -16,17 +16,17 @@ from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.messages import Pack, decode_pack, encode
 
 
-def seed_floor(seen: object, since: object, criteria: Settings) -> int:
+def seed_floor(seen: object, since: object, settings: Settings) -> int:
     """Checks the settings `seen` and `seen_since`, and returns the time before which records are late."""
     if not isinstance(seen, beam.PCollection | None):
         raise SettingTypeError("$seen must be a PCollection, not a $kind", kind=type(seen).__name__)
     if seen is not None and not seen.is_bounded:
         raise SettingError("$seen must be bounded, as no record is judged until all of it is in")
-    if (time := criteria.read_seen_since(since, wall_clock())) is None:
+    if (time := settings.read_seen_since(since, wall_clock())) is None:
         return NEVER
-    if seen is None or criteria.times.event_time is None:
+    if seen is None or settings.times.event_time is None:
         raise SettingError("$seen_since is the $event_time from which $seen is complete: give both of those")
-    return criteria.rules.floor_for_seeds(time)
+    return settings.rules.floor_for_seeds(time)
 
 
 class PackSeeds(beam.PTransform):

@@ -41,7 +41,7 @@ class _PackBatches(PackFn):
         kind = _TABLE if isinstance(element, pa.Table) else _BATCH
         for batch in (element if kind == _TABLE else pa.Table.from_batches([element])).to_batches(_MOST_ROWS):
             stamps = self.times_from(np.full(batch.num_rows, stamp, np.int64))
-            reading = self.extractor().read(ArrowRows(batch, self.criteria), wall_clock(), stamps)
+            reading = self.extractor().read(ArrowRows(batch, self.settings), wall_clock(), stamps)
             for position, problem in reading.problems.items():
                 yield self.invalid(_as_kind(kind, take_rows(batch, np.array([position]))), stamp, problem)
             self.warn_of_doubts(reading)
@@ -106,7 +106,8 @@ class DeduplicateBatches(DeduplicateEvents):
         seen_since: The event time from which `seen` is complete.
         explain: Adds the output `matches`, in which each `element` is a batch of one row.
         deterministic: For bounded input. Gives the same results in whatever order the rows come.
-        discard: Outputs that are meant to go unread.
+        allow_placeholders: Takes a key such as "NA" or "null" for a real one.
+        discard: Outputs whose records are meant to be lost.
     """
 
     _packer = _PackBatches

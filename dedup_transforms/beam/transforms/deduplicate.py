@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from datetime import datetime, tzinfo
 from functools import partial
-from typing import Any, ClassVar, Final, Literal, TypeAlias
+from typing import ClassVar, Final, Literal, TypeAlias
 
 import apache_beam as beam
 from apache_beam.transforms.window import WindowFn
 
-from dedup_transforms.beam.runtime.cache import worker_cache
 from dedup_transforms.beam.runtime.explain import run_matches
 from dedup_transforms.beam.runtime.feed import feed_of
-from dedup_transforms.beam.runtime.grouping import ContentRank, GroupJudge, count_groups, run_in_order
-from dedup_transforms.beam.runtime.inputs import check_content, check_fields, ladder_for
-from dedup_transforms.beam.runtime.internals import current_label
+from dedup_transforms.beam.runtime.graph_checks import Discard
+from dedup_transforms.beam.runtime.grouping import ContentRank, count_groups, run_in_order
+from dedup_transforms.beam.runtime.internals import application_that_made
 from dedup_transforms.beam.runtime.layouts.by_time import ByTime
 from dedup_transforms.beam.runtime.layouts.layout import Layout
 from dedup_transforms.beam.runtime.layouts.per_key import PerKey
@@ -21,17 +20,11 @@ from dedup_transforms.beam.runtime.layouts.sharded import Sharded
 from dedup_transforms.beam.runtime.packing import PackElements, PackFn, run_packer
 from dedup_transforms.beam.runtime.seeding import PackSeeds, seed_floor
 from dedup_transforms.beam.runtime.unpacking import OUTPUTS, Outputs, Unpack, run_unpackers
-from dedup_transforms.beam.runtime.watching import (
-    Discard,
-    read_discard,
-    warn_if_unread,
-    warn_of_later_windows,
-)
 from dedup_transforms.beam.runtime.windowing import Windower
+from dedup_transforms.beam.transforms.base import JudgingTransform
 from dedup_transforms.core.errors import SettingError, brief
-from dedup_transforms.core.micros import NEVER, DurationLike, show_duration
+from dedup_transforms.core.micros import NEVER, DurationLike
 from dedup_transforms.core.records.fields import Field
-from dedup_transforms.core.records.keys import CONTENT
 from dedup_transforms.core.records.reading import Function, Selector
 from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, MAX_SHARDS, UNIQUE, Expiry, check_count
 from dedup_transforms.core.settings import Settings, cap_warning
@@ -70,13 +63,16 @@ class DeduplicateOutputs(Outputs):
         Args:
             windows: Such as `FixedWindows(60)`, `SlidingWindows(60, 10)` or `Sessions(600)`.
         """
-        windower: Windower | None = getattr(self.unique, "windower", None)
-        if windower is None:
+        # Beam copies these outputs when they are given to another transform, so the graph is asked.
+        unique = self.unique
+        made = isinstance(unique, beam.PCollection) and application_that_made(unique, DeduplicateEvents)
+        if not made:
             raise ValueError("windowed() needs the unique output as DeduplicateEvents gave it, in a pipeline")
-        return windower.apply(self.unique, windows)
+        windower: Windower = made.transform._windower(made.full_label, made.inputs[0], unique)
+        return windower.apply(unique, windows)
 
 
-class DeduplicateEvents(beam.PTransform):
+class DeduplicateEvents(JudgingTransform):
     """Lets each idempotency key through once.
 
     Every element leaves, unchanged, by exactly one output: `unique`, `duplicates`, `late`, `conflicts` (only
@@ -118,8 +114,9 @@ class DeduplicateEvents(beam.PTransform):
             and `key`, and the `held_time` of that key when it came.
         deterministic: For bounded input. Judges records in order of event time, and ties by the lowest
             encoding of `CONTENT`, so that the results are the same in whatever order the records come.
-        discard: Outputs that are meant to go unread. Otherwise an unread `late`, `invalid` or `conflicts`
-            logs a warning when it gets a record.
+        allow_placeholders: Takes a key such as "NA" or "null" for a real one, and not as invalid.
+        discard: Outputs whose records are meant to be lost. Otherwise an unread `late`, `invalid` or
+            `conflicts` is an error.
     """
 
     Outputs: TypeAlias = DeduplicateOutputs
@@ -151,10 +148,10 @@ class DeduplicateEvents(beam.PTransform):
         seen_since: float | str | datetime | None = None,
         explain: bool = False,
         deterministic: bool = False,
+        allow_placeholders: bool = False,
         discard: Discard = (),
     ) -> None:
-        super().__init__()
-        criteria = Settings.of(
+        settings = Settings.of(
             key,
             event_time,
             allowed_lateness,
@@ -169,46 +166,26 @@ class DeduplicateEvents(beam.PTransform):
             expiry=expiry,
             max_keys=max_keys,
             compare=compare,
+            allow_placeholders=allow_placeholders,
         )
-        self._layout = _choose_layout(layout, criteria, shards, explain)
-        criteria = self._criteria = self._layout.settings
-        self._ladder = Ladder.from_settings(resolution, criteria.times.max_future)
-        self._lateness = None if allowed_lateness is None else criteria.rules.lateness
-        self._seen, self._seed_floor = seen, seed_floor(seen, seen_since, criteria)
+        chosen = self._layout = _choose_layout(layout, settings, shards, explain)
+        fields = {"key": key, "event_time": event_time, "compare": compare, "ignore": ignore}
+        super().__init__(chosen.settings, chosen.describe(), resolution, chosen.shards, discard, **fields)
+        self._seen, self._seed_floor = seen, seed_floor(seen, seen_since, chosen.settings)
         if deterministic and max_keys is not None:
             raise SettingError(
                 "$deterministic sorts all the records, so $max_keys caps nothing: leave it out"
             )
         self._is_deterministic = deterministic
-        self._discard = read_discard(discard, self.Outputs)
-        self._fields = {"key": key, "event_time": event_time, "compare": compare, "ignore": ignore}
-        if warning := cap_warning(criteria.rules):
+        if warning := cap_warning(settings.rules):
             LOGGER.warning("%s", warning)
-        self._reads_content = parse is None and (key is CONTENT or compare is CONTENT)
-        worker_cache()  # a wrong cache size is better found here than on a worker
-        self._stored_settings = self._layout.describe()
 
-    def expand(self, source: beam.PCollection) -> Any:  # Beam warns of any type but its own
-        if self._is_deterministic and not source.is_bounded:
+    def _judge(self, source: beam.PCollection, ladder: Ladder | None) -> DeduplicateOutputs:
+        layout, settings = self._layout, self._settings
+        if self._is_deterministic and ladder:
             raise SettingError("$deterministic needs bounded input: a stream is judged as it comes")
-        rules, ladder = self._criteria.rules, ladder_for(source, self._ladder, self._lateness)
-        if ladder is None and rules.max_keys is not None and self._criteria.times.event_time is None:
+        if ladder is None and settings.rules.max_keys is not None and settings.times.event_time is None:
             raise SettingError("$max_keys forgets the oldest keys, so it needs times: give $event_time")
-        if self._reads_content:
-            check_content(source)
-        check_fields(source, self._criteria.parse, **self._fields)
-
-        outputs = self._deduplicate(source, ladder)
-        is_fed = feed_of(outputs.unique) is not None
-        unpacker = None if is_fed else self._unpacker(source)
-        # On the PCollection, because Beam copies the outputs when they are given to another transform.
-        outputs.unique.windower = Windower(current_label(source), self._criteria, ladder, unpacker)
-        warn_if_unread(outputs, self._discard)
-        warn_of_later_windows(outputs, ladder, rules.lateness)
-        return outputs
-
-    def _deduplicate(self, source: beam.PCollection, ladder: Ladder | None) -> DeduplicateOutputs:
-        layout = self._layout
         feed = feed_of(source)
         if feed and self._packer is PackElements and feed.can_deduplicate(source):
             if self._seen is not None:
@@ -225,37 +202,26 @@ class DeduplicateEvents(beam.PTransform):
         shards, sends_keys = layout.shards, layout.sends_keys
         if self._is_deterministic:  # keys are sent so that the rows of a batch travel apart
             shards, sends_keys = count_groups(shards), True
-        new_packer = partial(self._packer, criteria=self._criteria, shards=shards, sends_keys=sends_keys)
+        new_packer = partial(self._packer, settings=settings, shards=shards, sends_keys=sends_keys)
         packs, invalid = run_packer(source, new_packer(source))
         seeds = None if self._seen is None else self._seen | PackSeeds(new_packer, self._seed_floor)
         if self._is_deterministic:
-            judged = run_in_order(packs, seeds, self._judge_in_order(source))
+            rank = ContentRank(self._unpacker(source), settings.parse)
+            judge = partial(judge_in_order, rules=settings.rules, rank=rank, explains=layout.explains)
+            judged = run_in_order(packs, seeds, judge)
         else:
             judged = layout.judge(packs, ladder, seeds)
         outputs = self.Outputs(run_unpackers(judged, source, OUTPUTS, self._unpack), invalid=invalid)
         if layout.explains:
-            outputs[names.MATCHES] = run_matches(judged, source, self._criteria, self._unpack)
+            outputs[names.MATCHES] = run_matches(judged, source, settings, self._unpack)
         return outputs
 
     def _unpacker(self, source: beam.PCollection) -> Unpack:
         return self._unpack(source, UNIQUE.output, UNIQUE, source.windowing)
 
-    def _judge_in_order(self, source: beam.PCollection) -> GroupJudge:
-        return partial(
-            judge_in_order,
-            rules=self._criteria.rules,
-            rank=ContentRank(self._unpacker(source), self._criteria.parse),
-            explains=self._layout.explains,
-        )
-
-    def display_data(self) -> dict[str, Any]:
-        return {
-            **{name: value for name, value in self._stored_settings.items() if value not in ("None", "[]")},
-            "allowed_lateness": show_duration(self._criteria.rules.lateness),
-            "resolution": show_duration(self._ladder.resolution),
-            "shards": self._layout.shards,
-            "max_keys": str(self._criteria.rules.max_keys),
-        }
+    def _windower(self, label: str, source: beam.PCollection, unique: beam.PCollection) -> Windower:
+        ladder = None if source.is_bounded else self._ladder
+        return Windower(label, self._settings, ladder, None if feed_of(unique) else self._unpacker(source))
 
 
 def _choose_layout(name: str, settings: Settings, shards: int | None, explains: bool) -> Layout:

@@ -11,31 +11,19 @@ import numpy as np
 from apache_beam.typehints import row_type
 from numpy.typing import NDArray
 
-from dedup_transforms.beam.runtime.cache import worker_cache
 from dedup_transforms.beam.runtime.capture import Capture
-from dedup_transforms.beam.runtime.inputs import check_fields, ladder_for
+from dedup_transforms.beam.runtime.graph_checks import Discard
 from dedup_transforms.beam.runtime.packing import PackElements, run_packer
 from dedup_transforms.beam.runtime.shard_fn import run_shards
 from dedup_transforms.beam.runtime.unpacking import OUTPUTS, Outputs, Unpack, run_unpackers
-from dedup_transforms.beam.runtime.watching import (
-    Discard,
-    read_discard,
-    warn_if_unread,
-    warn_of_later_windows,
-)
-from dedup_transforms.core.micros import DurationLike, show_duration
+from dedup_transforms.beam.transforms.base import JudgingTransform
+from dedup_transforms.core.micros import DurationLike
 from dedup_transforms.core.records.fields import Field
 from dedup_transforms.core.records.keys import KEY_ENCODING_VERSION, fingerprint
 from dedup_transforms.core.records.parsed import Reading
 from dedup_transforms.core.records.reading import Function, Selector
 from dedup_transforms.core.rules.ledger import make_rows
-from dedup_transforms.core.rules.rules import (
-    DEFAULT_SHARDS,
-    DUPLICATES,
-    MAX_SHARDS,
-    Expiry,
-    check_count,
-)
+from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, DUPLICATES, Expiry
 from dedup_transforms.core.rules.table import TIME
 from dedup_transforms.core.settings import NO_KEY, Settings
 from dedup_transforms.core.shard import names
@@ -61,7 +49,7 @@ class SimilarOutputs(Outputs):
     """For each duplicate: its `element`, the `label` of the record that it matched, and their `distance`."""
 
 
-class DeduplicateSimilar(beam.PTransform):
+class DeduplicateSimilar(JudgingTransform):
     """Lets a text through, and sends those like it to `duplicates`.
 
     Every element leaves, unchanged, by exactly one of `unique`, `duplicates`, `late` and `invalid`. The
@@ -85,8 +73,8 @@ class DeduplicateSimilar(beam.PTransform):
         resolution: How finely the watermark is followed.
         shards: The parts that the groups are split into, which bound the parallelism. By default 8 with
             `within`, and otherwise 1. Saved state fixes it.
-        discard: Outputs that are meant to go unread. Otherwise an unread `late` or `invalid` logs a warning
-            when it gets a record.
+        discard: Outputs whose records are meant to be lost. Otherwise an unread `late` or `invalid` is an
+            error.
     """
 
     Outputs: TypeAlias = SimilarOutputs
@@ -111,8 +99,7 @@ class DeduplicateSimilar(beam.PTransform):
         shards: int | None = None,
         discard: Discard = (),
     ) -> None:
-        super().__init__()
-        self._texts = TextReader(text, within, label)
+        texts = TextReader(text, within, label)
         settings = Settings.of(
             NO_KEY,
             event_time,
@@ -125,46 +112,31 @@ class DeduplicateSimilar(beam.PTransform):
             lifetime=lifetime,
             expiry=expiry,
         )
-        self._criteria = replace(settings, keys=TextKeys(self._texts))
-        self._rules, times = settings.rules, settings.times
-        self._ladder = Ladder.from_settings(resolution, times.max_future)
-        self._lateness = settings.lateness
-        self._threshold = threshold
-        self._shards = shards if shards is not None else 1 if within is None else DEFAULT_SHARDS
-        check_count(self._shards, "shards", MAX_SHARDS)
-        self._discard = read_discard(discard, self.Outputs)
-        self._fields = {"text": text, "event_time": event_time, "within": within, "label": label}
-        worker_cache()
-        self._stored_settings = {
-            **self._texts.describe(),
-            **times.describe(),
+        stored = {
+            **texts.describe(),
+            **settings.times.describe(),
             **settings.describe_reading(),
-            **SimilarSet(self._rules, threshold).describe(),
+            **SimilarSet(settings.rules, threshold).describe(),
             "threshold": str(threshold),  # the log in state is judged again when it is loaded
             "the key encoding": str(KEY_ENCODING_VERSION),
         }
+        if shards is None:
+            shards = 1 if within is None else DEFAULT_SHARDS
+        fields = {"text": text, "event_time": event_time, "within": within, "label": label}
+        super().__init__(
+            replace(settings, keys=TextKeys(texts)), stored, resolution, shards, discard, **fields
+        )
+        self._store = TextStore(settings.rules, threshold)
 
-    def expand(self, source: beam.PCollection) -> Any:  # Beam warns of any type but its own
-        ladder = ladder_for(source, self._ladder, self._lateness)
-        check_fields(source, self._criteria.parse, **self._fields)
-        packs, invalid = run_packer(source, _PackTexts(source, self._criteria, self._shards, sends_keys=True))
-        holder = TextStore(self._rules, self._threshold)
-        judged, matched = run_shards(packs, ShardMachine(holder, ladder, self._shards, self._stored_settings))
+    def _judge(self, source: beam.PCollection, ladder: Ladder | None) -> SimilarOutputs:
+        packs, invalid = run_packer(source, _PackTexts(source, self._settings, self._shards, sends_keys=True))
+        machine = ShardMachine(self._store, ladder, self._shards, self._stored_settings)
+        judged, matched = run_shards(packs, machine)
         matches = run_unpackers(matched, source, {names.MATCHES: DUPLICATES}, _UnpackMatches).matches
         matches.element_type = row_type.RowTypeConstraint.from_fields(
             [("element", Any), ("label", Any), ("distance", int)]
         )
-        outputs = self.Outputs(run_unpackers(judged, source, OUTPUTS), invalid=invalid, matches=matches)
-        warn_if_unread(outputs, self._discard)
-        warn_of_later_windows(outputs, ladder, self._rules.lateness)
-        return outputs
-
-    def display_data(self) -> dict[str, Any]:
-        return {
-            **self._stored_settings,
-            "allowed_lateness": show_duration(self._rules.lateness),
-            "shards": self._shards,
-        }
+        return self.Outputs(run_unpackers(judged, source, OUTPUTS), invalid=invalid, matches=matches)
 
 
 class _PackTexts(PackElements):

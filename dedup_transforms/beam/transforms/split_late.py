@@ -2,29 +2,23 @@
 
 import random
 from datetime import tzinfo
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import apache_beam as beam
 import numpy as np
 from numpy.typing import NDArray
 
-from dedup_transforms.beam.runtime.inputs import check_fields, ladder_for
+from dedup_transforms.beam.runtime.graph_checks import Discard
 from dedup_transforms.beam.runtime.packing import PackElements, run_packer
 from dedup_transforms.beam.runtime.shard_fn import run_shards
 from dedup_transforms.beam.runtime.unpacking import Outputs, run_unpackers
-from dedup_transforms.beam.runtime.watching import (
-    Discard,
-    read_discard,
-    warn_if_unread,
-    warn_of_later_windows,
-)
-from dedup_transforms.core.micros import DurationLike, show_duration
-from dedup_transforms.core.records.columns import Reading
+from dedup_transforms.beam.transforms.base import JudgingTransform
+from dedup_transforms.core.extractor import Reading
+from dedup_transforms.core.micros import DurationLike
 from dedup_transforms.core.records.fields import Field
-from dedup_transforms.core.records.reading import EventTimeReader, Function
-from dedup_transforms.core.records.times import TimeReader
-from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, LATE, MAX_SHARDS, UNIQUE, Rules, check_count
-from dedup_transforms.core.settings import Settings
+from dedup_transforms.core.records.reading import Function
+from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, LATE, UNIQUE
+from dedup_transforms.core.settings import NO_KEY, Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.machine import ShardMachine
@@ -40,7 +34,7 @@ class SplitOutputs(Outputs):
     """A row of `element`, `msg`, `stack` and `reason` for each record whose time can't be read."""
 
 
-class SplitLate(beam.PTransform):
+class SplitLate(JudgingTransform):
     """Sends each element to `on_time`, to `late`, or, if its time can't be read, to `invalid`.
 
     A record is late when its event time is more than `allowed_lateness` behind the runner's watermark.
@@ -55,8 +49,8 @@ class SplitLate(beam.PTransform):
         max_future: A record further ahead of the wall clock than this is invalid. None turns the check off.
         resolution: How finely the watermark is followed.
         shards: The parts that the records are spread over, which bound the parallelism. Saved state fixes it.
-        discard: Outputs that are meant to go unread. Otherwise an unread `late` or `invalid` logs a warning
-            when it gets a record.
+        discard: Outputs whose records are meant to be lost. Otherwise an unread `late` or `invalid` is an
+            error.
     """
 
     Outputs: TypeAlias = SplitOutputs
@@ -75,33 +69,25 @@ class SplitLate(beam.PTransform):
         shards: int = DEFAULT_SHARDS,
         discard: Discard = (),
     ) -> None:
-        super().__init__()
-        check_count(shards, "shards", MAX_SHARDS)
-        times = EventTimeReader(event_time, TimeReader(time_unit, time_format, timezone), max_future)
-        self._criteria = Settings(None, times, parse)
-        self._rules = Rules.from_settings(allowed_lateness)
-        self._ladder = Ladder.from_settings(resolution, times.max_future)
-        self._shards = shards
-        self._discard = read_discard(discard, self.Outputs)
-
-    def expand(self, source: beam.PCollection) -> Any:  # Beam warns of any type but its own
-        ladder = ladder_for(source, self._ladder, self._rules.lateness)
-        check_fields(source, self._criteria.parse, event_time=self._criteria.times.event_time)
-        packs, invalid = run_packer(source, _PackForAnyShard(source, self._criteria, self._shards))
-        judged, _ = run_shards(packs, ShardMachine(NoKeys(self._rules), ladder, self._shards, {}))
-        outputs = self.Outputs(
-            run_unpackers(judged, source, {"on_time": UNIQUE, "late": LATE}), invalid=invalid
+        settings = Settings.of(
+            NO_KEY,
+            event_time,
+            allowed_lateness,
+            parse=parse,
+            time_unit=time_unit,
+            time_format=time_format,
+            timezone=timezone,
+            max_future=max_future,
         )
-        warn_if_unread(outputs, self._discard)
-        warn_of_later_windows(outputs, ladder, self._rules.lateness)
-        return outputs
+        super().__init__(
+            settings, settings.describe_reading(), resolution, shards, discard, event_time=event_time
+        )
 
-    def display_data(self) -> dict[str, Any]:
-        return {
-            "allowed_lateness": show_duration(self._rules.lateness),
-            "resolution": show_duration(self._ladder.resolution),
-            "shards": self._shards,
-        }
+    def _judge(self, source: beam.PCollection, ladder: Ladder | None) -> SplitOutputs:
+        packs, invalid = run_packer(source, _PackForAnyShard(source, self._settings, self._shards))
+        machine = ShardMachine(NoKeys(self._settings.rules), ladder, self._shards, self._stored_settings)
+        judged, _ = run_shards(packs, machine)
+        return self.Outputs(run_unpackers(judged, source, {"on_time": UNIQUE, "late": LATE}), invalid=invalid)
 
 
 class _PackForAnyShard(PackElements):

@@ -160,13 +160,6 @@ def test_sessions_still_merge(layout):
         assert_that(out.unique | beam.CombinePerKey(sum), equal_to([("user", 4), ("user", 50)]))
 
 
-@pytest.mark.parametrize(("allowed", "warns"), [(0, True), (600, True), (601, False)])
-def test_windows_that_would_drop_unique_records_are_warned_of(caplog, allowed, warns):
-    windowed = beam.Pipeline() | TestStream() | beam.WindowInto(FixedWindows(60), allowed_lateness=allowed)
-    windowed | DeduplicateEvents("id", allowed_lateness="10m")
-    assert ("drop it silently" in caplog.text) == warns
-
-
 class Payment(NamedTuple):
     id: str
     shop: str
@@ -407,7 +400,7 @@ def test_run_stream_takes_any_transform():
 
 
 @pytest.mark.parametrize(
-    "name", ["DeduplicateEvents", "DeduplicateBatches", "DeduplicateSimilar", "SplitLate"]
+    "name", ["DeduplicateEvents", "DeduplicateBatches", "DeduplicateSimilar", "KeepLatest", "SplitLate"]
 )
 def test_a_docstring_covers_every_argument(name):
     kind = getattr(dedup_transforms, name)

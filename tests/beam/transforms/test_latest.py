@@ -50,7 +50,7 @@ def test_the_rule_on_a_stream(stream_runner):
     ids=["the event time", "a path", "two fields", "an expression", "a function"],
 )
 def test_each_kind_of_order_by(order_by):
-    old, new = ({"id": 1, "s": {"t": t, "file": "log", "pos": pos}} for t, pos in [(5, "9"), (6, "10")])
+    old, new = ({"id": 1, "s": {"t": t, "file": 3, "pos": pos}} for t, pos in [(5, "9"), (6, "10")])
     out = run_stream(KeepLatest("id", "s.t", "1m", order_by=order_by), [old, new, old, new])
     assert (out.latest, out.superseded, out.duplicates) == ([old, new], [old], [new])
     assert list(out) == ["latest", "superseded", "duplicates", "conflicts", "late", "invalid"]
@@ -105,7 +105,7 @@ def test_ties_go_by_the_parsed_content_and_then_by_the_element(order):
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_record_with_no_content_loses_a_tie_and_is_not_lost(order):
     records = [{"id": 1, "v": 1, "x": {1}}, {"id": 1, "v": 1, "x": "z"}]
-    result = FAST.batch(KeepLatest("id", order_by="v"), records[::order])
+    result = FAST.batch(KeepLatest("id", order_by="v", ignore="x"), records[::order])
     assert (result["latest"], result["duplicates"]) == (records[1:], records[:1])
 
 
@@ -141,12 +141,6 @@ def test_a_hot_key_s_ties_are_judged_a_pack_at_a_time():
     tracemalloc.stop()
     assert won == [1]
     assert peak < 5_000_000
-
-
-def test_a_placeholder_key_is_reported(caplog):
-    result = FAST.batch(KeepLatest("id", order_by="v"), [{"id": "NULL", "v": v} for v in (1, 2, 2)])
-    assert result.counter("placeholder_duplicates") == 2
-    assert 'the key "NULL"' in caplog.text
 
 
 @pytest.mark.parametrize(
