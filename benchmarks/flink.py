@@ -23,7 +23,7 @@ from confluent_kafka import Producer, TopicPartition
 from benchmarks import flink_sql
 from benchmarks.workload import LATENESS_S, START_MS, events
 from cluster.flink import ROOT
-from cluster.jobs import KAFKA_COMMAND, Job
+from cluster.jobs import EXACTLY_ONCE, Job
 from cluster.processes import Process
 from cluster.servers import Cluster, running_cluster
 from cluster.traffic import now_ms, open_consumer
@@ -63,7 +63,7 @@ def start(cluster: Cluster, side: str, source: str, sink: str) -> contextlib.Abs
     kafka, flink = cluster
     command = [
         *(
-            *KAFKA_COMMAND,
+            *EXACTLY_ONCE,
             f"--bootstrap-servers={kafka.address}",
             f"--topic={source}",
             f"--output-topic={sink}",
@@ -71,14 +71,15 @@ def start(cluster: Cluster, side: str, source: str, sink: str) -> contextlib.Abs
         *("--key=id", "--time=time", f"--allowed-lateness={LATENESS_S}", "--discard=late,invalid"),
     ]
     if side.startswith("exactly once"):
-        return Job(flink, [*command, "--exactly-once", "--parallelism=1"])
+        return Job(flink, [*command, "--parallelism=1"])
     if side.startswith("Flink SQL"):
         return flink_sql.running(kafka, source, sink, flink.folder, side != "Flink SQL")
     if side == "inline":
         return python([*command, "--runner=inline"], flink.folder)
     if side == "copy loop":
         return python(["-m", "benchmarks.copy_loop", kafka.address, source, sink], flink.folder)
-    return Job(flink, ["-m", "benchmarks.flink_job", side, kafka.address, source, sink])
+    flags = [f"--expansion-service={flink.expansion_service}", "--parallelism=1"]
+    return Job(flink, ["-m", "benchmarks.flink_job", side, *command[len(EXACTLY_ONCE) :], *flags])
 
 
 @contextlib.contextmanager

@@ -1,39 +1,32 @@
-"""One side of benchmarks/flink.py, as a job."""
+"""A side of benchmarks/flink.py that has Beam's Kafka connector. The first argument names it."""
 
-import argparse
+import sys
 
 import apache_beam as beam
 from apache_beam.transforms.deduplicate import DeduplicatePerKey
 from apache_beam.utils.timestamp import Duration
 
 from benchmarks.workload import LATENESS_S
-from dedup_transforms import DeduplicateEvents, KafkaJob
-from dedup_transforms.kafka.records import KafkaRecord
+from dedup_transforms import KafkaJob
+from pipelines.beam_connector import Read, Record, Write, build, start
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    for name in ("side", "servers", "source", "sink", "--expansion-service"):
-        parser.add_argument(name)
-    args, beam_args = parser.parse_known_args()
-    job = KafkaJob(args.servers, ["--parallelism=1", *beam_args], expansion_service=args.expansion_service)
-    records, parse = job.read(args.source), job.parse_json
-    if args.side == "built-in":
-        records = (
-            records
-            | beam.Map(lambda record: (parse(record)["id"], record)).with_output_types(
-                tuple[str, KafkaRecord]
+def main(side: str, *flags: str) -> None:
+    pipeline, args = start([*flags, f"--layout={side}"])
+    if side in ("sharded", "per_key"):
+        build(pipeline, args)
+    else:
+        records, parse = pipeline | Read(args), KafkaJob.parse_json
+        if side == "built-in":
+            records = (
+                records
+                | beam.Map(lambda record: (parse(record)["id"], record)).with_output_types(tuple[str, Record])
+                | DeduplicatePerKey(event_time_duration=Duration(LATENESS_S))
+                | beam.Values()
             )
-            | DeduplicatePerKey(event_time_duration=Duration(LATENESS_S))
-            | beam.Values()
-        )
-    elif args.side != "pass-through":
-        records = (
-            records | DeduplicateEvents("id", "time", LATENESS_S, parse=parse, layout=args.side)
-        ).unique
-    job.write(records, args.sink)
-    job.pipeline.run().wait_until_finish()
+        records | Write(args, args.output_topic)
+    pipeline.run().wait_until_finish()
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -1,6 +1,6 @@
 """A month of keys on Flink: `layout="by_time"` on RocksDB with incremental checkpoints, through a kill.
 
-The job is `kafka --exactly-once` at parallelism 1, with 30 days of lateness. A tenth of the records are
+The job is `kafka` at parallelism 1, with 30 days of lateness. A tenth of the records are
 retries, and a hundredth of those go back anywhere up to 29 days. Every key must come out once.
 """
 
@@ -19,7 +19,7 @@ from confluent_kafka import Producer, TopicPartition
 
 from benchmarks.flink import new_topic
 from benchmarks.workload import LATENESS_S, PAYLOAD_BYTES
-from cluster.jobs import KAFKA_COMMAND, Job
+from cluster.jobs import EXACTLY_ONCE, Job
 from cluster.servers import Cluster, running_cluster
 from cluster.traffic import now_ms, open_consumer
 
@@ -88,7 +88,7 @@ class Run(NamedTuple):
 def running(cluster: Cluster, source: str, *flags: str) -> Iterator[Run]:
     sink = new_topic(cluster)
     command = [
-        *(*KAFKA_COMMAND, "--exactly-once", f"--bootstrap-servers={cluster.kafka.address}"),
+        *(*EXACTLY_ONCE, f"--bootstrap-servers={cluster.kafka.address}"),
         *(f"--topic={source}", f"--output-topic={sink}", "--key=id", "--time=time", "--discard=late,invalid"),
         *("--parallelism=1", *flags),
     ]

@@ -15,6 +15,8 @@ from cluster.flink import ROOT, Flink
 from cluster.processes import PATIENCE, ClusterError, Process, wait_for
 
 KAFKA_COMMAND = ("-m", "dedup_transforms", "kafka")
+EXACTLY_ONCE = (*KAFKA_COMMAND, "--exactly-once")
+"""The job that release 0.2.0 runs only with this flag."""
 _ENDED = ("FINISHED", "CANCELED", "FAILED")
 
 T = TypeVar("T")
@@ -33,11 +35,10 @@ class Job:
         self._name = f"job-{uuid.uuid4().hex[:8]}"
         self._id: str | None = None
         self.may_fail = False
-        options = [f"--expansion-service={flink.expansion_service}", f"--job_name={self._name}"]
         command = [
             sys.executable,
             *arguments,
-            *options,
+            f"--job_name={self._name}",
             *(flink.worker_args if own_job_server else flink.beam_args),
             flink.workers_from(code),
         ]
@@ -80,6 +81,11 @@ class Job:
         """The line that names the cause of the job's first failure."""
         stack = self.client.wait_for("it failed", self.failures)[-1]
         return [line for line in stack.splitlines() if re.match(r"(Caused by: |[\w.]*Error: )", line)][-1]
+
+    def why_refused(self) -> str:
+        """For what either the command or the job may be the first to notice."""
+        wait_for("a refusal", lambda: self.client.exit_code is not None or (self._find() and self.failures()))
+        return self.first_failure() if self._id else self.refusal()
 
     def wait_for(self, what: str, condition: Callable[[], T | None], timeout: float = PATIENCE) -> T:
         """Like `processes.wait_for`, but gives up at a failure of the job, unless it `may_fail`."""

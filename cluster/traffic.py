@@ -67,14 +67,7 @@ def restamped(message: Message) -> Message:
 class Traffic:
     """Makes an input topic, and one for each output, named TOPIC-OUTPUT."""
 
-    def __init__(
-        self,
-        kafka: Kafka,
-        partitions: int = 2,
-        config: dict[str, str] | None = None,
-        exactly_once: bool = False,
-    ) -> None:
-        self.exactly_once = exactly_once
+    def __init__(self, kafka: Kafka, partitions: int = 2, config: dict[str, str] | None = None) -> None:
         self.topic = f"events-{uuid.uuid4().hex[:8]}"
         self.sent: list[Sent] = []
         self._kafka = kafka
@@ -112,7 +105,6 @@ class Traffic:
             f"--topic={self.topic}",
             f"--output-topic={self.topic_of('unique')}",
             *(f"--{output}-topic={self.topic_of(output)}" for output in ("duplicates", "late", "invalid")),
-            *["--exactly-once"] * self.exactly_once,
         ]
 
     def send(self, messages: Sequence[Message], valid: bool = True, partition: int = -1) -> range:

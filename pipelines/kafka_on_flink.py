@@ -19,7 +19,7 @@ def main() -> None:
     servers, topic = args.bootstrap_servers, args.topic
 
     # Any streaming pipeline will do. This one has checked the servers, and has Flink's options set.
-    pipeline = KafkaJob(servers, beam_args, exactly_once=True).pipeline
+    pipeline = KafkaJob(servers, beam_args).pipeline
     # The labels name the state in a savepoint: keep them when you change the pipeline.
     records = pipeline | "Read" >> ReadKafka(servers, topic)
     out = records | "Deduplicate" >> DeduplicateEvents(

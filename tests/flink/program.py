@@ -1,15 +1,17 @@
-"""The command's job as a user's own program, with the changes that the scenarios need."""
+"""The command's job as a user's own program, with the changes that the scenarios need.
+
+Release 0.2.0 can run it too.
+"""
 
 import argparse
 import json
 
 import apache_beam as beam
-from apache_beam.transforms import trigger
+from apache_beam.transforms.window import FixedWindows, Sessions, SlidingWindows
 
 from dedup_transforms import DeduplicateEvents, KafkaJob
-from dedup_transforms.kafka.records import KafkaRecord
 
-WINDOW_SECONDS = 2
+WINDOWS = {"fixed": FixedWindows(20), "sliding": SlidingWindows(20, 10), "sessions": Sessions(15)}
 
 
 class LaterRelease(beam.DoFn):
@@ -18,77 +20,50 @@ class LaterRelease(beam.DoFn):
     def setup(self):
         from dedup_transforms.core.shard import state
 
-        state.STATE_FORMAT, state._FORMATS_READ = 3, (3,)
+        state.STATE_FORMAT, state._FORMATS_READ = 99, (99,)
 
     def process(self, record):
         yield record
 
 
-def sum_by_window(unique, lateness):
-    def as_record(total, window=beam.DoFn.WindowParam):
-        return KafkaRecord(b"%d" % window.start.seconds(), b"%d" % total[1], [], None)
+def write_pane(total, kind, path, window=beam.DoFn.WindowParam):
+    with open(path, "a") as file:
+        file.write(json.dumps([kind, window.start.micros // 1000, window.end.micros // 1000, total]) + "\n")
 
-    return (
-        unique
-        | beam.Map(lambda record: ("all", json.loads(record.value)["amount"]))
-        | beam.WindowInto(
-            beam.window.FixedWindows(WINDOW_SECONDS),
-            trigger=trigger.AfterWatermark(late=trigger.AfterCount(1)),
-            accumulation_mode=trigger.AccumulationMode.DISCARDING,
-            allowed_lateness=lateness + 30,
+
+def sum_by_window(out, path):
+    for kind, windows in WINDOWS.items():
+        (
+            out.windowed(windows)
+            | f"Amounts {kind}" >> beam.Map(lambda record: json.loads(record.value)["amount"])
+            | f"Sum {kind}" >> beam.CombineGlobally(sum).without_defaults()
+            | f"Write {kind}" >> beam.Map(write_pane, kind, path)
         )
-        | beam.CombinePerKey(sum)
-        | beam.Map(as_record)
-    )
-
-
-def read_values(pipeline, path):
-    values = pipeline | "Earlier" >> beam.io.ReadFromText(path, coder=beam.coders.BytesCoder())
-    return values | beam.Map(lambda value: KafkaRecord(None, value, [], None)).with_output_types(KafkaRecord)
 
 
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    for flag in ("--bootstrap-servers", "--topic", "--expansion-service", "--layout", "--sums-topic"):
+    for flag in ("--bootstrap-servers", "--topic", "--layout", "--panes"):
         parser.add_argument(flag)
-    parser.add_argument("--seen", help="a file of earlier values")
-    parser.add_argument("--seen-since")
     parser.add_argument("--lateness", type=int)
-    parser.add_argument("--change", choices=["step-upstream", "state-format", "broken-key"])
-    parser.add_argument("--exactly-once", action="store_true")
+    parser.add_argument("--change", choices=["added-step", "state-format", "broken-key"])
     args, beam_args = parser.parse_known_args()
 
-    job = KafkaJob(
-        args.bootstrap_servers,
-        beam_args,
-        expansion_service=args.expansion_service,
-        exactly_once=args.exactly_once,
-    )
+    job = KafkaJob(args.bootstrap_servers, beam_args, exactly_once=True)
     records = job.read(args.topic)
     key, parse = "event_id", job.parse_json
-    if args.change in ("step-upstream", "state-format"):
-        step = (
-            beam.Map(lambda record: record) if args.change == "step-upstream" else beam.ParDo(LaterRelease())
-        )
-        changed = records | "Added" >> step.with_output_types(KafkaRecord)
-        # The exactly-once writer allows no step before the transform, so there it goes beside it.
-        records = records if args.exactly_once else changed
+    if args.change == "added-step":
+        records | "Added" >> beam.Map(lambda record: record)
+    elif args.change == "state-format":
+        records | "Added" >> beam.ParDo(LaterRelease())
     elif args.change == "broken-key":  # A retry has another serial number.
         parse = lambda record: {**json.loads(record.value), key: record.headers[0].value}  # noqa: E731
-    seen = args.seen and read_values(job.pipeline, args.seen)
-    out = records | "Deduplicate" >> DeduplicateEvents(
-        key,
-        "created_at",
-        args.lateness,
-        parse=parse,
-        layout=args.layout,
-        seen=seen,
-        seen_since=args.seen_since,
-    )
+    deduplicate = DeduplicateEvents(key, "created_at", args.lateness, parse=parse, layout=args.layout)
+    out = records | "Deduplicate" >> deduplicate
     for output in ("unique", "late", "invalid", "duplicates"):
         job.write(out[output], f"{args.topic}-{output}", f"Write {output}")
-    if args.sums_topic:
-        job.write(sum_by_window(out.unique, args.lateness), args.sums_topic)
+    if args.panes:
+        sum_by_window(out, args.panes)
     job.pipeline.run().wait_until_finish()
 
 

@@ -1,27 +1,41 @@
 """What the scenarios have in common."""
 
 import json
+import uuid
 from collections import Counter
 from datetime import datetime
+from pathlib import Path
 
 import psycopg
 
-from cluster.jobs import KAFKA_COMMAND, Job
-from cluster.traffic import new_event, restamped
+from cluster.flink import ROOT
+from cluster.jobs import EXACTLY_ONCE, Job
+from cluster.traffic import Message, new_event, restamped
 
 LATENESS = 10
 OPTIONS = ("--parallelism=2", "--checkpointing_interval=2000")
 
 
-def command(flink, traffic, layout, *flags, key="--key=event_id", address=None):
+def command(flink, traffic, layout, *flags, key="--key=event_id", address=None, run=EXACTLY_ONCE, code=ROOT):
     rules = [key, "--time=created_at", f"--allowed-lateness={LATENESS}", f"--layout={layout}"]
-    return Job(flink, [*KAFKA_COMMAND, *traffic.flags(address), *rules, *OPTIONS, *flags])
+    return Job(flink, [*run, *traffic.flags(address), *rules, *OPTIONS, *flags], code=code)
 
 
-def program(flink, traffic, layout, *flags):
+def connector(flink, traffic, layout, *flags, run=("pipelines/beam_connector.py",), **more):
+    """A job with Beam's Kafka connector, whose watermark and restores are Beam's own."""
+    service = f"--expansion-service={flink.expansion_service}"
+    return command(flink, traffic, layout, service, *flags, run=run, **more)
+
+
+def connector_program(flink, traffic, layout, *flags):
+    return connector(flink, traffic, layout, *flags, run=["-m", "tests.flink.connector_program"])
+
+
+def program(flink, traffic, layout, *flags, code=ROOT):
+    # With -c, the package comes from the working folder, which may be a release's.
+    run = ["-c", Path(__file__).with_name("program.py").read_text()]
     rules = [f"--lateness={LATENESS}", f"--layout={layout}"]
-    rules += ["--exactly-once"] * traffic.exactly_once
-    return Job(flink, ["-m", "tests.flink.program", *traffic.flags()[:2], *rules, *OPTIONS, *flags])
+    return Job(flink, [*run, *traffic.flags()[:2], *rules, *OPTIONS, *flags], code=code)
 
 
 def outputs(job, traffic, messages):
@@ -36,11 +50,18 @@ def events(count=100, age=0):
     return [new_event(age) for _ in range(count)]
 
 
+def events_at(time, count=100):
+    """Events of one time, in ms, which therefore close no window of each other's."""
+    ids = [str(uuid.uuid4()) for _ in range(count)]
+    values = (json.dumps({"event_id": own, "created_at": time, "amount": 1}) for own in ids)
+    return [Message(own.encode(), value.encode(), time) for own, value in zip(ids, values, strict=True)]
+
+
 def as_time_passes(job, traffic, what, condition):
-    """With --exactly-once and --time, only records move the watermark."""
+    """With --time, only records move ReadKafka's watermark."""
 
     def check_or_send():
-        if not (result := condition()) and traffic.exactly_once:
+        if not (result := condition()):
             traffic.send([new_event(amount=0) for _ in range(10)])
         return result
 

@@ -1,7 +1,5 @@
 """A month of keys in RocksDB. The other scenarios run on this layout in `make test-flink-long`."""
 
-import pytest
-
 from cluster.traffic import new_event
 from tests.flink.checker import check
 from tests.flink.steps import as_time_passes, command, crash, outputs, wait_for_watermark
@@ -9,7 +7,6 @@ from tests.flink.steps import as_time_passes, command, crash, outputs, wait_for_
 DAY = 86_400
 
 
-@pytest.mark.connector("exactly_once")
 def test_a_month_of_keys_survives_a_crash_and_a_stop_and_goes_by_buckets(flink, traffic):
     def start(days, *flags):
         return command(flink, traffic, "by_time", *flink.rocksdb_args, f"--allowed-lateness={days}d", *flags)

@@ -3,10 +3,13 @@
 import json
 from collections import Counter
 
+import pytest
+
 from tests.flink.checker import check
 from tests.flink.steps import (
     LATENESS,
     command,
+    connector,
     crash,
     replace_task_manager,
     table_flags,
@@ -27,9 +30,11 @@ def write_past_a_checkpoint(job, postgres, traffic):
     job.wait_for("a later row was written", lambda: len(table_rows(postgres, traffic)) > len(set(covered)))
 
 
-def test_each_key_is_in_the_table_once(flink, kafka, postgres, traffic, layout):
+@pytest.mark.parametrize("start", [command, connector])
+def test_each_key_is_in_the_table_once(flink, kafka, postgres, traffic, layout, start):
+    """Only Beam's connector replays what came out, and has the shards judge it again from a checkpoint."""
     flags = [*table_flags(postgres, traffic), f"--kafka-config={kafka.sasl_config}", ONLY_ON_REQUEST]
-    with command(flink, traffic, layout, *flags, address=kafka.sasl_address) as job:
+    with start(flink, traffic, layout, *flags, address=kafka.sasl_address) as job:
         early = traffic.send_events(100)
         job.wait_for("the first records came out", traffic.has_come_out)
         with traffic.load(per_second=50 if layout == "per_key" else 500):
@@ -40,9 +45,9 @@ def test_each_key_is_in_the_table_once(flink, kafka, postgres, traffic, layout):
         job.take_checkpoint()
         shown = json.dumps([job.rest(), job.rest("/plan"), job.rest("/config"), job.failures()])
 
-    check(traffic, LATENESS, replays=True)
+    check(traffic, LATENESS, replays=start is connector)
     times_out = Counter(record.serial for record in traffic.received())
-    has_replayed = traffic.exactly_once or max(times_out.values()) > 1
+    has_replayed = start is command or max(times_out.values()) > 1
     assert has_replayed, "no crash replayed anything, so the table proves nothing"
     assert max(times_out[serial] for serial in early) == 1, "a checkpoint had covered these"
     assert table_keys(postgres, traffic) == Counter({sent.message.key for sent in traffic.sent})

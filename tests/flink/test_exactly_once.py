@@ -1,38 +1,36 @@
-"""What only the exactly-once job promises. It runs the other scenarios too."""
+"""The Kafka job through handovers, a zombie, crashes and odd partitions."""
 
 import contextlib
-import json
 from collections import Counter
 
 import pytest
 
-from cluster.jobs import KAFKA_COMMAND, Job
-from cluster.traffic import Traffic, new_event, open_consumer
-from tests import released
+from cluster.jobs import KAFKA_COMMAND
+from cluster.traffic import Traffic, new_event, now_ms
 from tests.flink.checker import check
+from tests.flink.panes import Panes
 from tests.flink.steps import (
     LATENESS,
-    OPTIONS,
-    as_time_passes,
     command,
+    connector,
     crash,
     events,
+    events_at,
     outputs,
     program,
     wait_for_watermark,
 )
 from tests.kafka.inline import Inline
 
-pytestmark = pytest.mark.connector("exactly_once")
 LONG = "--allowed-lateness=600"
 DAY = 86_400
 
 
-def test_the_output_topics_carry_a_job_through_any_change(flink, traffic, tmp_path):
-    """From the released job, to other shards and layouts, to one process, and back to an old savepoint."""
+def test_its_topics_carry_a_job_through_any_change(flink, traffic, releases, tmp_path):
+    """From the first release's job, to other shards and layouts, to one process, and back to an old savepoint."""
     known = events()
-    flags = [*traffic.flags()[:-1], "--key=event_id", "--time=created_at", LONG, "--group-id=handover"]
-    with Job(flink, [*KAFKA_COMMAND, *flags, *OPTIONS], code=released.checkout(tmp_path)) as job:
+    first = {"run": KAFKA_COMMAND, "code": releases["0.1.0"]}
+    with connector(flink, traffic, "sharded", LONG, "--group-id=handover", **first) as job:
         assert outputs(job, traffic, known) == {"unique"}
         job.wait_for_checkpoint()
         job.stop()
@@ -47,7 +45,7 @@ def test_the_output_topics_carry_a_job_through_any_change(flink, traffic, tmp_pa
         savepoint = f"--savepoint_path={job.savepoint()}"
     with command(flink, traffic, "per_key", LONG, "--shards=3") as job:
         carry_on(lambda messages: outputs(job, traffic, messages))
-    with Inline(tmp_path, traffic, LONG) as inline:
+    with Inline(tmp_path, traffic, rules=["--key=event_id", "--time=created_at", LONG]) as inline:
         carry_on(inline.outputs)
     with command(flink, traffic, "sharded", LONG, savepoint) as job:
         carry_on(lambda messages: outputs(job, traffic, messages))
@@ -91,36 +89,24 @@ def test_two_task_managers_and_a_broker_restart(flink, kafka, traffic):
 
 
 @pytest.mark.long
-def test_further_steps_miss_nothing_that_was_committed_before_a_crash(flink, kafka, traffic):
-    """The window closes only at the end, so its total is written once."""
-    kafka.create_topics({traffic.topic_of("sums"): 1})
-    flags = [f"--sums-topic={traffic.topic_of('sums')}", f"--checkpointing_interval={10**12}"]
-    with program(flink, traffic, "sharded", *flags) as job:
+def test_further_steps_miss_nothing_that_was_committed_before_a_crash(flink, traffic, tmp_path):
+    """The windows close only at the end, so their totals are written once."""
+    panes, time = Panes(tmp_path), now_ms() - 300_000
+    with program(flink, traffic, "sharded", panes.flag, f"--checkpointing_interval={10**12}") as job:
         job.may_fail = True
-        first = events(1)[0]
-        created_at = json.loads(first.value)["created_at"]
-
-        def at_one_time():
-            values = [json.loads(event.value) | {"created_at": created_at} for event in events()]
-            return [
-                first._replace(key=own["event_id"].encode(), value=json.dumps(own).encode()) for own in values
-            ]
-
         for has_checkpoint in (False, True):
-            assert outputs(job, traffic, at_one_time()) == {"unique"}
+            assert outputs(job, traffic, events_at(time)) == {"unique"}
             if has_checkpoint:
                 job.take_checkpoint()
-                assert outputs(job, traffic, at_one_time()) == {"unique"}
+                assert outputs(job, traffic, events_at(time)) == {"unique"}
             flink.kill_python_workers()
             job.wait_for("it failed", lambda failures=1 + has_checkpoint: len(job.failures()) >= failures)
-        with contextlib.closing(open_consumer(kafka, [traffic.topic_of("sums")])) as sums:
-            pane = as_time_passes(job, traffic, "the window closed", lambda: sums.poll(0.1))
-    assert int(pane.value()) == 300
+        panes.wait_and_check(job, traffic)
 
 
 def test_added_empty_and_idle_partitions_and_a_stray_in_a_backlog(flink, kafka):
     """Partition 0 has a backlog, 1 is never written, and 2 is added."""
-    with contextlib.closing(Traffic(kafka, exactly_once=True)) as traffic:
+    with contextlib.closing(Traffic(kafka)) as traffic:
         backlog = [new_event(age=DAY - n / 10) for n in range(20_000)]
         backlog[1000] = new_event(age=DAY - 1900)
         traffic.send(backlog, partition=0)

@@ -1,20 +1,15 @@
 """Undisturbed jobs."""
 
-import contextlib
-import json
 import socket
 from collections import Counter
 
 import pytest
 
-from cluster.jobs import KAFKA_COMMAND, Job
-from cluster.traffic import Message, new_event, now_ms, open_consumer
-from dedup_transforms import KafkaJob
+from cluster.jobs import EXACTLY_ONCE, Job
+from cluster.traffic import Message, new_event, now_ms
 from dedup_transforms.cli.main import main
 from dedup_transforms.kafka import job as kafka_job
-from dedup_transforms.kafka.properties import read_properties
 from tests.flink.checker import check, faults
-from tests.flink.program import WINDOW_SECONDS
 from tests.flink.steps import (
     LATENESS,
     OPTIONS,
@@ -29,14 +24,13 @@ from tests.flink.steps import (
 )
 
 
-def test_every_output_and_a_windowed_sum(flink, kafka, traffic, layout):
-    kafka.create_topics({traffic.topic_of("sums"): 1})
-    with program(flink, traffic, layout, f"--sums-topic={traffic.topic_of('sums')}") as job:
+def test_every_output(flink, traffic, layout):
+    with command(flink, traffic, layout) as job:
         first = events()
         assert outputs(job, traffic, first) == {"unique"}
         wait_for_watermark(job, traffic)
         assert outputs(job, traffic, events(age=LATENESS + 10)) == {"late"}
-        assert outputs(job, traffic, events(age=LATENESS / 2)) == {"unique"}  # Their windows have closed.
+        assert outputs(job, traffic, events(age=LATENESS / 2)) == {"unique"}
         traffic.send_events(1000, reach=1)
         traffic.send([new_event()._replace(headers=(("trace", b"\xff\0"), ("trace", b""), ("é", b"2")))])
         bad = {
@@ -50,28 +44,10 @@ def test_every_output_and_a_windowed_sum(flink, kafka, traffic, layout):
         assert outputs(job, traffic, first) == {"late"}
         job.wait_for("all came out", traffic.has_come_out)
 
-        expected, summed = Counter(), Counter()
-        for output, _, message in traffic.received():
-            if output == "unique":
-                window = message.timestamp // 1000 // WINDOW_SECONDS * WINDOW_SECONDS
-                expected[window] += json.loads(message.value)["amount"]
-        with contextlib.closing(open_consumer(kafka, [traffic.topic_of("sums")])) as sums:
-
-            def add_up():
-                for pane in sums.consume(1000, 0.2):
-                    summed[int(pane.key())] += int(pane.value())
-                return summed.total() >= expected.total()
-
-            as_time_passes(job, traffic, "the windows closed", add_up)
-        assert summed == expected
-        if layout == "by_time":  # Its keys go half an hour at a time: see test_by_time.py.
-            job.wait_for("all came out", traffic.has_come_out)
-        elif traffic.exactly_once:  # The last records' keys stay until more come.
+        if layout != "by_time":  # Its keys go half an hour at a time: see test_by_time.py.
             sent = len({sent.message.key for sent in traffic.sent if sent.valid}) - 100  # less the late ones
             as_time_passes(job, traffic, "keys went", lambda: sum(job.metrics("keys_forgotten")) >= sent)
             job.wait_for("all came out", traffic.has_come_out)
-        else:
-            job.wait_for("no key was held", lambda: set(job.metrics("keys_held")) == {0})
         assert job.failures() == []
 
     check(traffic, LATENESS)
@@ -95,7 +71,6 @@ def test_the_checker_fails_a_broken_job(flink, traffic):
     assert {kind: len(serials) for kind, serials in found.items()} == {"emitted twice": 10}
 
 
-@pytest.mark.connector("exactly_once")
 def test_the_program_to_copy(flink, traffic):
     with Job(flink, ["pipelines/kafka_on_flink.py", *traffic.flags()[:2]]) as job:
         traffic.send(events(10) * 2)
@@ -109,7 +84,7 @@ def test_the_program_to_copy(flink, traffic):
 
 def test_opaque_values_under_the_kafka_key_with_conflicts(flink, traffic):
     flags = ["--kafka-key", "--compare-content", f"--conflicts-topic={traffic.topic_of('conflicts')}"]
-    with Job(flink, [*KAFKA_COMMAND, *traffic.flags(), *flags, "--allowed-lateness=10m", *OPTIONS]) as job:
+    with Job(flink, [*EXACTLY_ONCE, *traffic.flags(), *flags, "--allowed-lateness=10m", *OPTIONS]) as job:
         record = Message(b"\xfe", b"\0\xff", now_ms())
         for message, output in [
             (record, "unique"),
@@ -121,32 +96,8 @@ def test_opaque_values_under_the_kafka_key_with_conflicts(flink, traffic):
             (record._replace(key=b"k", headers=(("null", None),)), "unique"),
         ]:
             assert outputs(job, traffic, [message]) == {output}
-        assert traffic.received()[-1].message.headers == (("null", None if traffic.exactly_once else b""),)
+        assert traffic.received()[-1].message.headers == (("null", None),)
         assert "A resend with a new timestamp is caught only within" in job.client.output()
-
-
-@pytest.mark.connector("java")
-def test_a_partition_that_never_gets_a_record(flink, traffic):
-    """Both layouts run at once, as the warning takes half a minute to come."""
-    logged = len(flink.worker_log())
-    with contextlib.ExitStack() as stack:
-        jobs = [stack.enter_context(command(flink, traffic, layout)) for layout in ("sharded", "per_key")]
-
-        def both_pass_records_on():
-            serials = traffic.send(events(20), partition=0)
-            emitted = lambda: [r for r in traffic.received() if r.output == "unique" and r.serial in serials]  # noqa: E731
-            jobs[0].wait_for("both emitted them", lambda: len(emitted()) == 40, 90 if serials[0] == 0 else 10)
-            return all(max(job.metrics("watermark_stalled_seconds"), default=0) >= 30 for job in jobs)
-
-        jobs[0].wait_for("the stall showed", both_pass_records_on)
-        warning = "Kafka partition, or another input, that is idle or has never had a record"
-        jobs[0].wait_for("both warned", lambda: flink.worker_log()[logged:].count(warning) >= 2)
-
-        traffic.send(events(1), partition=1)
-        for job in jobs:
-            job.wait_for(
-                "the stall ended", lambda job=job: max(job.metrics("watermark_stalled_seconds")) == 0
-            )
 
 
 @pytest.mark.parametrize(
@@ -169,7 +120,6 @@ def test_a_wrong_password_gets_one_line_without_it(flink, kafka, traffic, tmp_pa
         assert job.refusal() == f"dedup-transforms: Kafka at {kafka.sasl_address} refused the login"
 
 
-@pytest.mark.connector("java")
 def test_an_unreachable_job_server_gets_one_line(traffic, capsys, monkeypatch):
     monkeypatch.setattr(kafka_job, "TIMEOUT_SECONDS", 0.5)
     with socket.socket() as closed:
@@ -180,7 +130,6 @@ def test_an_unreachable_job_server_gets_one_line(traffic, capsys, monkeypatch):
     assert capsys.readouterr().err == f"dedup-transforms: no Beam job server can be reached at {address}\n"
 
 
-@pytest.mark.connector("java")
 def test_an_unreachable_job_manager_gets_one_line(traffic, capsys):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -188,19 +137,3 @@ def test_an_unreachable_job_manager_gets_one_line(traffic, capsys):
         flags = ["--key=id", "--allowed-lateness=1m", f"--flink_master={address}"]
         assert main(["kafka", *traffic.flags(), *flags]) == 2
     assert capsys.readouterr().err == f"dedup-transforms: no Flink JobManager can be reached at {address}\n"
-
-
-@pytest.mark.connector("java")
-def test_the_password_is_only_in_the_connectors_own_settings(flink, kafka, traffic):
-    config = read_properties(kafka.sasl_config)
-    job = KafkaJob(
-        kafka.sasl_address, flink.beam_args, config=config, expansion_service=flink.expansion_service
-    )
-    job.write(job.read(traffic.topic), traffic.topic_of("unique"))
-    graph = job.pipeline.to_runner_api()
-    assert kafka.password.encode() in graph.SerializeToString()
-    # Java serialises the connector, with its settings, into its steps and into its records' coder.
-    for part in [*graph.components.transforms.values(), *graph.components.coders.values()]:
-        part.spec.ClearField("payload")
-    leaked = kafka.password.encode() in graph.SerializeToString()
-    assert not leaked

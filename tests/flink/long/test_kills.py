@@ -1,16 +1,13 @@
-"""Many seeded kills of the exactly-once job, with re-stamped retries. KILLS_SEED changes the run."""
+"""Many seeded kills of the Kafka job, with re-stamped retries. KILLS_SEED changes the run."""
 
 import os
 import random
 import time
 from collections import Counter
 
-import pytest
-
 from tests.flink.checker import check
 from tests.flink.steps import LATENESS, command, events, outputs, replace_task_manager
 
-pytestmark = pytest.mark.connector("exactly_once")
 SEED = int(os.environ.get("KILLS_SEED", 0))
 
 

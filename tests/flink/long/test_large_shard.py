@@ -3,13 +3,9 @@
 import contextlib
 from pathlib import Path
 
-import pytest
-
 from cluster.flink import ROOT
-from cluster.jobs import Job
 from cluster.traffic import Message, now_ms
-from tests import released
-from tests.flink.steps import OPTIONS
+from tests.flink.steps import connector
 
 PROGRAM = Path(__file__).with_name("large_shard.py").read_text()
 KEYS = 5_000_000
@@ -27,11 +23,10 @@ def more_direct_memory(flink, megabytes):
         flink.start_task_manager()
 
 
-@pytest.mark.connector("java")
-def test_it_needs_more_direct_memory_once_and_never_again(flink, traffic, tmp_path):
+def test_it_needs_more_direct_memory_once_and_never_again(flink, traffic, releases):
     def start(*flags, code=ROOT):
         # With -c, the package comes from the working folder.
-        return Job(flink, ["-c", PROGRAM, *traffic.flags()[:2], *OPTIONS, *flags], code=code)
+        return connector(flink, traffic, "sharded", *flags, run=["-c", PROGRAM, str(ROOT)], code=code)
 
     def send_all():
         traffic.send([Message(b"%d" % n, b"%d" % n, now_ms()) for n in range(KEYS // 100_000)])
@@ -40,7 +35,7 @@ def test_it_needs_more_direct_memory_once_and_never_again(flink, traffic, tmp_pa
         job.wait_for(f"all were {output}", lambda: sum(job.metrics(f"dedup_transforms_{output}")) == KEYS)
 
     send_all()
-    with start(code=released.checkout(tmp_path)) as job:
+    with start(code=releases["0.1.0"]) as job:
         wait_for_all(job, "unique")
         restore = f"--savepoint_path={job.savepoint()}"
     send_all()

@@ -5,7 +5,6 @@ import random
 import time
 
 import psycopg
-import pytest
 
 from cluster.jobs import Job
 from cluster.traffic import Message, now_ms
@@ -43,7 +42,6 @@ class Shop:
                 return
 
 
-@pytest.mark.connector("exactly_once")
 def test_the_mirror_ends_equal_to_its_source(flink, kafka, postgres, traffic):
     shop, table = Shop(traffic), traffic.topic.replace("-", "_")
 

@@ -12,13 +12,14 @@ from urllib.parse import urlsplit
 import pytest
 from confluent_kafka import Consumer, TopicPartition
 
-from cluster.jobs import KAFKA_COMMAND, Job
+from cluster.jobs import EXACTLY_ONCE, Job
 from cluster.traffic import Message, Traffic, new_event, now_ms
 from tests.flink.checker import check
 from tests.flink.steps import (
     LATENESS,
     OPTIONS,
     command,
+    connector,
     crash,
     events,
     outputs,
@@ -45,7 +46,7 @@ def test_replaying_the_late_topic_recovers_records_and_doubles_none(flink, kafka
         "--time=created_at",
     ]
     with Job(
-        flink, [*KAFKA_COMMAND, *replay, "--allowed-lateness=3650d", "--discard=late,invalid,failed", *table]
+        flink, [*EXACTLY_ONCE, *replay, "--allowed-lateness=3650d", "--discard=late,invalid,failed", *table]
     ) as job:
         job.wait_for("it wrote them all", lambda: sum(job.metrics("sql_written")) == 200)
     assert table_keys(postgres, traffic) == Counter({sent.message.key for sent in traffic.sent})
@@ -93,7 +94,7 @@ def test_an_unwritable_row_goes_to_the_invalid_topic(flink, traffic, tmp_path):
     assert dict(refused.message.headers)["dedup-reason"] == b"unwritable"
 
 
-def test_content_a_group_and_append_times(flink, kafka, connector):
+def test_content_a_group_and_append_times(flink, kafka):
     flags = [
         "--content",
         "--ignore=attempt",
@@ -102,10 +103,8 @@ def test_content_a_group_and_append_times(flink, kafka, connector):
         "--group-id=readers",
     ]
     with (
-        contextlib.closing(
-            Traffic(kafka, 1, {"message.timestamp.type": "LogAppendTime"}, connector == "exactly_once")
-        ) as traffic,
-        Job(flink, [*KAFKA_COMMAND, *traffic.flags(), *flags, *OPTIONS]) as job,
+        contextlib.closing(Traffic(kafka, 1, {"message.timestamp.type": "LogAppendTime"})) as traffic,
+        Job(flink, [*EXACTLY_ONCE, *traffic.flags(), *flags, *OPTIONS]) as job,
         contextlib.closing(Consumer({"bootstrap.servers": kafka.address, "group.id": "readers"})) as group,
     ):
         assert outputs(job, traffic, [Message(None, b'{"a": 1, "attempt": 1}', 1)]) == {"unique"}
@@ -114,7 +113,7 @@ def test_content_a_group_and_append_times(flink, kafka, connector):
         job.wait_for("it committed", lambda: group.committed(partition, 10)[0].offset == 2)
 
 
-def test_a_config_provider_keeps_the_password_out_of_savepoints(flink, kafka, traffic, tmp_path):
+def test_only_the_connector_saves_a_password_and_not_a_providers(flink, kafka, traffic, tmp_path):
     secrets, config = tmp_path / "secrets.properties", tmp_path / "client.properties"
     secrets.write_text(f"password={kafka.password}\n")
     config.write_text(
@@ -123,36 +122,15 @@ def test_a_config_provider_keeps_the_password_out_of_savepoints(flink, kafka, tr
         + "config.providers.file.class=org.apache.kafka.common.config.provider.FileConfigProvider\n"
     )
 
-    def saves_the_password(config):
-        with command(
-            flink, traffic, "sharded", f"--kafka-config={config}", address=kafka.sasl_address
-        ) as job:
+    def saves_the_password(start, config):
+        with start(flink, traffic, "sharded", f"--kafka-config={config}", address=kafka.sasl_address) as job:
             assert outputs(job, traffic, events()) == {"unique"}
             folder = Path(urlsplit(job.savepoint()).path)
         return any(kafka.password.encode() in file.read_bytes() for file in folder.iterdir())
 
-    assert saves_the_password(kafka.sasl_config) != traffic.exactly_once
-    assert not saves_the_password(config)
-
-
-@pytest.mark.connector("java")
-def test_only_a_fresh_job_reads_an_added_partition(flink, postgres, traffic):
-    flags = [*table_flags(postgres, traffic), "--allowed-lateness=10m"]
-    with command(flink, traffic, "sharded", *flags) as job:
-        outputs(job, traffic, events())
-        savepoint = job.savepoint()
-    traffic.grow_to(partitions=3)
-    added = traffic.send(events(), partition=2)
-    with command(flink, traffic, "sharded", *flags, f"--savepoint_path={savepoint}") as job:
-        later = traffic.send(events(), partition=0)
-        job.wait_for("the old partitions were read", lambda: traffic.has_come_out(later))
-        job.wait_for_checkpoint()
-        assert traffic.outputs_of(added) == set()
-        assert "no added partition" in job.client.output()
-    with command(flink, traffic, "sharded", *flags) as job:
-        job.wait_for("all came out", traffic.has_come_out)
-        job.wait_for_checkpoint()
-    assert table_keys(postgres, traffic) == Counter(sent.message.key for sent in traffic.sent)
+    assert not saves_the_password(command, kafka.sasl_config)
+    assert saves_the_password(connector, kafka.sasl_config)
+    assert not saves_the_password(connector, config)
 
 
 def test_keys_in_rocksdb_survive_a_crash(flink, traffic):
@@ -164,7 +142,7 @@ def test_keys_in_rocksdb_survive_a_crash(flink, traffic):
         crash(job, traffic, flink.kill_python_workers)
         job.wait_for_checkpoint()
         assert outputs(job, traffic, known) == {"duplicates"}
-    check(traffic, 600, replays=True)
+    check(traffic, 600)
 
 
 def test_a_job_server_that_beam_starts_from_a_jar(flink, traffic, tmp_path):
@@ -178,5 +156,5 @@ def test_a_job_server_that_beam_starts_from_a_jar(flink, traffic, tmp_path):
             jar.write(path, path.relative_to(classes))
     flags = [*traffic.flags(), "--key=event_id", "--allowed-lateness=1m", "--runner=FlinkRunner"]
     server = [f"--flink_master={flink.address}", f"--flink_job_server_jar={jar.filename}"]
-    with Job(flink, [*KAFKA_COMMAND, *flags, *server], own_job_server=True) as job:
+    with Job(flink, [*EXACTLY_ONCE, *flags, *server], own_job_server=True) as job:
         assert outputs(job, traffic, events(1) * 2) == {"unique", "duplicates"}

@@ -50,7 +50,7 @@ def test_nothing_is_lost_or_doubled_and_state_stays_flat(flink, postgres, traffi
     print(f"\n{len(traffic.sent)} records sent; out: {dict(outputs)}; kills: {dict(kills)}")
     print(f"Checkpoint bytes: medians by quarter {medians}, largest {max(sizes)}")
 
-    check(traffic, LATENESS, replays=True)
+    check(traffic, LATENESS)
     emitted = {record.message.key for record in traffic.received() if record.output == "unique"}
     assert table_keys(postgres, traffic) == Counter(emitted)
     assert emitted == {sent.message.key for sent in traffic.sent}
