@@ -25,7 +25,8 @@ T = TypeVar("T")
 class Job:
     """Runs Python with `arguments` and the cluster's own options. Leaving the `with` cancels the job.
 
-    `code` is the checkout that both the command and the Python workers run.
+    `code` is the checkout that both the command and the Python workers run. Of two `--name=value`
+    with one name, it gets only the last.
     """
 
     def __init__(
@@ -35,14 +36,10 @@ class Job:
         self._name = f"job-{uuid.uuid4().hex[:8]}"
         self._id: str | None = None
         self.may_fail = False
-        command = [
-            sys.executable,
-            *arguments,
-            f"--job_name={self._name}",
-            *(flink.worker_args if own_job_server else flink.beam_args),
-            flink.workers_from(code),
-        ]
-        self.client = Process(command, flink.folder / f"{self._name}.log", cwd=code)
+        own = [f"--job_name={self._name}", *(flink.worker_args if own_job_server else flink.beam_args)]
+        words = [sys.executable, *arguments, *own, flink.workers_from(code)]
+        by_name = {word.partition("=")[0] if word[:2] == "--" else at: word for at, word in enumerate(words)}
+        self.client = Process(list(by_name.values()), flink.folder / f"{self._name}.log", cwd=code)
 
     def __enter__(self) -> Job:
         return self

@@ -27,7 +27,7 @@ DAY = 86_400
 
 
 def test_its_topics_carry_a_job_through_any_change(flink, traffic, releases, tmp_path):
-    """From the first release's job, to other shards and layouts, to one process, and back to an old savepoint."""
+    """From release 0.1.0, to other shards and layouts, to one process, and back to an old savepoint."""
     known = events()
     first = {"run": KAFKA_COMMAND, "code": releases["0.1.0"]}
     with connector(flink, traffic, "sharded", LONG, "--group-id=handover", **first) as job:

@@ -46,10 +46,6 @@ def may_be_bundle_based(pcoll: beam.PCollection) -> bool:
     return runs_on(pcoll, "BundleBasedDirectRunner", "SwitchingDirectRunner")
 
 
-def timers_hold_watermark(pcoll: beam.PCollection) -> bool:
-    return not may_be_bundle_based(pcoll)
-
-
 def check_input(source: beam.PCollection) -> None:
     if source.pipeline.options.view_as(TypeOptions).runtime_type_check:
         raise SettingError("turn $runtime_type_check off: its wrappers drop what these transforms emit")

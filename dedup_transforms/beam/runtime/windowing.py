@@ -11,12 +11,11 @@ from typing import Any, Final, NoReturn
 
 import apache_beam as beam
 from apache_beam.transforms.trigger import AccumulationMode
-from apache_beam.transforms.util import ReshufflePerKey
 from apache_beam.transforms.window import GlobalWindows, Sessions, TimestampedValue, WindowFn
 from apache_beam.utils.timestamp import Duration, Timestamp
 
-from dedup_transforms.beam.runtime.inputs import most_behind, runs_on, runs_on_flink, timers_hold_watermark
-from dedup_transforms.beam.runtime.internals import NeverTrigger, before_run, steps_after
+from dedup_transforms.beam.runtime.inputs import most_behind, runs_on
+from dedup_transforms.beam.runtime.internals import NeverTrigger, QuickDoFn, steps_after
 from dedup_transforms.beam.runtime.prism_sessions import hold_for_sessions
 from dedup_transforms.beam.runtime.unpacking import Unpack
 from dedup_transforms.core.errors import BadRecord, SettingError, SettingTypeError, brief
@@ -25,7 +24,6 @@ from dedup_transforms.core.records.reading import EventTimeReader, parse_record
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.ladder import Ladder
-from dedup_transforms.log import LOGGER, warn
 
 _FOR_EVER: Final = LATEST - EARLIEST
 
@@ -39,7 +37,6 @@ class Windower:
     ladder: Ladder | None
     unpacker: Unpack | None
     """None where ReadKafka feeds the transform: its elements are stamped with their event times already."""
-    calls: int = 0
 
     def apply(self, unique: beam.PCollection, windows: WindowFn) -> beam.PCollection:
         if not isinstance(windows, WindowFn):
@@ -48,30 +45,10 @@ class Windower:
             )
         if self.ladder and isinstance(windows, GlobalWindows):
             raise SettingError("the global window of a stream never ends: give $windows that do")
-        if self.unpacker and self.ladder and runs_on_flink(unique):  # ReadKafka holds the watermark
-            LOGGER.warning(
-                "`flink stop` can fire the open windows of %s early, and they fire again after the restore."
-                " To stop this job, take a savepoint and cancel it.",
-                self.label,
-            )
-        self.calls += 1
-        label = names.WINDOWED.format(label=self.label) + f" {self.calls}" * (self.calls > 1)
-        windowed = unique | label >> _Windowed(self, windows)
-        if self.ladder and not timers_hold_watermark(unique):
-            before_run(unique.pipeline, _check_reshuffles, windowed)
-        return windowed
-
-
-def _check_reshuffles(windowed: beam.PCollection) -> None:
-    for step in steps_after([windowed]):
-        outer = step.parent
-        if isinstance(outer.transform, ReshufflePerKey) and not outer.inputs[0].windowing.is_default():
-            LOGGER.warning(
-                "On Beam's BundleBasedDirectRunner, %s drops records that are behind the watermark, whatever"
-                " their windows allow. Leave it out there, or use another runner.",
-                outer.full_label,
-            )
-            return
+        steps = steps_after([unique], until=lambda _: True)
+        calls = 1 + sum(isinstance(step.parent.transform, _Windowed) for step in steps)
+        label = names.WINDOWED.format(label=self.label) + f" {calls}" * (calls > 1)
+        return unique | label >> _Windowed(self, windows)
 
 
 class _Windowed(beam.PTransform):
@@ -100,7 +77,7 @@ class _Windowed(beam.PTransform):
         )
 
 
-class _Stamp(beam.DoFn):
+class _Stamp(QuickDoFn):
     """Only verdicts come back from the shards, so the time is read from the element again."""
 
     def __init__(self, criteria: Settings, unpacker: Unpack | None, first_horizon: int) -> None:
@@ -130,10 +107,9 @@ class _Stamp(beam.DoFn):
 
     def _check(self, time: int) -> None:
         if time < self._first_horizon:
-            warn(
-                "before 1970",
-                "A unique record is from before 1970, where no watermark is learned, so its window may have"
-                " closed without it. Filter such times out before deduplicating.",
+            raise ValueError(
+                "windowed() met a record from before 1970, where no watermark is learned, so its window may"
+                " have closed. Give event_time a function that raises for such times: they are then invalid"
             )
 
 

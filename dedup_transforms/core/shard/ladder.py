@@ -81,7 +81,8 @@ class Ladder:
     def probe(self, progress: Progress, newest_stamp: int) -> Timers:
         """Called for the first records after a start."""
         progress.probed = True
-        return self._probes(names.STAMP_PROBE, newest_stamp, progress)
+        # Flink lets the watermark up to the lowest timer that the last bundle set, so the rungs go too.
+        return self._rungs(progress.learned) | self._probes(names.STAMP_PROBE, newest_stamp, progress)
 
     def is_too_far(self, time: int, now: int) -> bool:
         return self.max_future is not None and time - now > self.max_future
@@ -108,7 +109,7 @@ class Ladder:
             rungs[str(len(rungs))] = at
             step *= 2
         if learned < 0:
-            rungs["0"] = 0
+            rungs[names.LOWEST_RUNG] = 0
         return rungs
 
     def _probes(self, name: str, guess: int, progress: Progress) -> Timers:

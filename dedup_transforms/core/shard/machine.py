@@ -6,8 +6,8 @@ forget. What it has stored says which state it is in:
                  Greeting, and any Seeds   End, or a Tick too far ahead
       OPENING ───────────────▶ RUNNING ───────────────────────────────────▶ STOPPED
      │  Records wait           ▲     │                                       ▲   │
-     │                  enough │     │ a restore with                 End, or│   │ Records, or
-     │ any Seeds, on    Sweeps │     ▼ a lower resolution        such a Tick │   │ a Greeting
+     │                  enough │     │ a restore with                 End, or│   │ Records, a Hold
+     │ any Seeds, on    Sweeps │     ▼ a lower resolution        such a Tick │   │ or a Greeting
      ▼ bounded input          CATCHING UP ───────────────────────────────────┘   │
     BOUNDED                        ▲─────────────────────────────────────────────┘
 
@@ -16,16 +16,18 @@ forget. What it has stored says which state it is in:
   shard also waits until it has been told the total of its seeds, and has taken in that much.
 - RUNNING. A tick raises the horizon, and the sweep that follows it forgets. The ladder's lowest rung holds
   back the watermark downstream.
-- STOPPED. Time has ended, truly or not. What was learned is gone, the floor stays, and nothing is held back.
+- STOPPED. Time has ended, truly or not. What was learned is gone, and the floor stays.
 - CATCHING UP. As RUNNING, but the watermark downstream may be far ahead of what was learned, until the ladder
   has had the rounds to find any jump. Only a holder with keys downstream passes through this state.
 - BOUNDED. There is no watermark, so records are judged at once and nothing is forgotten.
 
 No runner announces a restore. Every event checks the stored settings, and notices a new resolution.
 
-On Flink, Beam erases a step's state as soon as the end of time has passed through it, and `flink stop` can
-send that just ahead of its savepoint. So a shard that has stopped *lingers*: for a few seconds it keeps
-setting a timer at the end, which holds the watermark there until the savepoint has been taken.
+On Flink, `flink stop` can send the end of time just ahead of its savepoint. Once that has passed through a
+step, Beam erases its state and fires the windows after it. So there a shard *lingers*: for a few seconds it
+keeps a timer at 1970, which holds the watermark where it was, and another at the end, which asks whether time
+has still ended. When that one stays silent, the job has been restored, and the shard runs again, from the
+watermark that it had learned before the false end.
 """
 
 from collections.abc import Mapping
@@ -37,7 +39,7 @@ import msgspec
 from dedup_transforms.core.micros import NEVER, SECOND, show_time
 from dedup_transforms.core.shard import bags, names
 from dedup_transforms.core.shard.effects import Effect, Gauge, Resume, SaveHeader, SetTimers, Warn
-from dedup_transforms.core.shard.ladder import END_OF_TIME, Ladder
+from dedup_transforms.core.shard.ladder import END_OF_TIME, TIMER_STEP, Ladder
 from dedup_transforms.core.shard.messages import Pack, decode_pack, encode
 from dedup_transforms.core.shard.readings import as_stored
 from dedup_transforms.core.shard.state import Opening, ShardState, StepContext, new_header, open_header
@@ -83,13 +85,19 @@ class Sweep:
 class End:
     """The watermark has reached the end of time, which may be a lie."""
 
+    lingering_until: int | None = None
+    """By the wall clock, if the shard has met this end before."""
+
 
 @dataclass(frozen=True)
-class Linger:
-    until: int
+class Hold:
+    """A lingering shard's hold on the watermark has fired. At `TIMER_STEP`, no End has set it back."""
+
+    tag: str
+    time: int
 
 
-Event = Greeting | Records | Seeds | Tick | Sweep | End | Linger | Resume
+Event = Greeting | Records | Seeds | Tick | Sweep | End | Hold | Resume
 
 
 def message_event(encoded: bytes) -> Event:
@@ -101,7 +109,9 @@ def message_event(encoded: bytes) -> Event:
 
 def timer_event(tag: str, time: int) -> Event:
     if tag.startswith(names.LINGER_UNTIL):
-        return Linger(int(tag.removeprefix(names.LINGER_UNTIL)))
+        return End(int(tag.removeprefix(names.LINGER_UNTIL)))
+    if tag.startswith(names.HOLD_UNTIL):
+        return Hold(tag, time)
     return End() if tag == names.END else Sweep(time) if tag == names.SWEEP else Tick(tag, time)
 
 
@@ -119,13 +129,9 @@ class ShardMachine:
 
     def step(self, state: ShardState, event: Event, now: int) -> list[Effect]:
         """Raises ValueError for state that was restored with other settings, or that is missing."""
-        if isinstance(event, Linger):
-            return self._linger(event.until, now)
-        effects: list[Effect] = []
-        if isinstance(event, End) and self.linger:
-            message = "The watermark has reached the end of time: the job is being stopped or drained."
-            effects += [Warn("end", message), *self._linger(now + self.linger, now)]
-
+        if isinstance(event, Hold) and event.time != TIMER_STEP:
+            return [SetTimers({event.tag: TIMER_STEP})] if event.time == 0 else []
+        effects = self._linger(event, now) if isinstance(event, End) and self.linger else []
         settings = {**self.settings, "shards": str(self.shards)}
         header = open_header(state.header, settings) if state.header else new_header(settings)
         turn = StepContext(state, header, self.holder.rules, now, effects)
@@ -151,6 +157,18 @@ class ShardMachine:
         if (saved := msgspec.json.encode(header)) != state.header:
             turn.do(SaveHeader(saved))
         return effects
+
+    def _linger(self, end: End, now: int) -> list[Effect]:
+        # Where a false end has left them, these two would vouch for the next one.
+        timers = {names.LOWEST_RUNG: 0, names.SWEEP: 0}
+        if (until := end.lingering_until) is not None:
+            timers[f"{names.HOLD_UNTIL}{until}"] = END_OF_TIME
+        if until is None or now > until + self.linger:  # the second was left by an earlier stop
+            until = now + self.linger + -now % SECOND  # rounded, so that the two share their timers
+        if now < until:
+            timers |= {f"{names.HOLD_UNTIL}{until}": 0, f"{names.LINGER_UNTIL}{until}": END_OF_TIME}
+        message = "The watermark has reached the end of time: the job is being stopped or drained."
+        return [Warn("end", message), SetTimers(timers)]
 
     def _refuse_if_stuck(self, turn: StepContext, event: Event) -> None:
         opening = turn.header.opening
@@ -211,7 +229,7 @@ class ShardMachine:
         if progress.running and progress.resolution != ladder.resolution:
             self._change_resolution(turn, ladder)
         match event:
-            case Greeting():
+            case Greeting() | Hold():
                 self._keep_running(turn, ladder)
             case Records(pack):
                 self._judge(turn, pack, ladder)
@@ -226,6 +244,7 @@ class ShardMachine:
                 self._sweep(turn, time)
             case End():
                 self._stop(turn, doubted=NEVER)
+                progress.learned = turn.header.proven
         self.holder.cover(turn, turn.rules.horizon(progress.learned))
 
     def _judge(self, turn: StepContext, pack: Pack, ladder: Ladder) -> None:
@@ -262,6 +281,8 @@ class ShardMachine:
     def _tick(self, turn: StepContext, tag: str, time: int, ladder: Ladder) -> None:
         header, progress = turn.header, turn.header.progress
         has_risen = time > progress.learned
+        if self.linger and tag == names.LOWEST_RUNG:  # set in an earlier round, which therefore had no end
+            header.proven = max(header.proven, min(progress.learned, time - ladder.resolution))
         turn.do(SetTimers(ladder.climb(progress, tag, time)))
         if has_risen:
             header.unticked_since = None
@@ -284,10 +305,6 @@ class ShardMachine:
         header.unticked_since = None
         self.holder.cover(turn, END_OF_TIME)
         turn.state.cache.take(header.token)
-
-    @staticmethod
-    def _linger(until: int, now: int) -> list[Effect]:
-        return [SetTimers({f"{names.LINGER_UNTIL}{until}": END_OF_TIME})] if now < until else []
 
 
 def _has_expired_keys(turn: StepContext) -> bool:

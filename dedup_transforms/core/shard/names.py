@@ -58,6 +58,7 @@ DIRECTORY_STATE: Final = "directory"
 RELEASE_TIMER: Final = "release"
 
 # The tags of a shard's timers. A rung's is its number, and a probe's ends in one.
+LOWEST_RUNG: Final = "0"
 END: Final = "end"
 SWEEP: Final = "sweep"
 DOUBTED: Final = "doubted"
@@ -65,5 +66,6 @@ UNGREETED: Final = "ungreeted"
 CLOCK_PROBE: Final = "clock"
 STAMP_PROBE: Final = "stamp"
 LINGER_UNTIL: Final = "linger until "
+HOLD_UNTIL: Final = "hold until "
 # That of the one timer of a key or a bucket.
 RELEASE_TAG: Final = ""

@@ -48,6 +48,8 @@ class ShardHeader(msgspec.Struct, omit_defaults=True):
     progress: Progress
     opening: Opening | None = None
     floor: int = NEVER
+    proven: int = NEVER
+    """A watermark that was no part of a false end. Only a shard that lingers keeps it."""
     unticked_since: int | None = None
     """The wall clock at the first records since the last tick."""
 

@@ -29,7 +29,7 @@ def test_the_graph_is_the_released_one(name, steps_upstream):
 def test_timers_keep_their_tags():
     tags = [names.END, names.SWEEP, names.DOUBTED, names.UNGREETED, names.CLOCK_PROBE, names.STAMP_PROBE]
     assert tags == ["end", "sweep", "doubted", "ungreeted", "clock", "stamp"]
-    assert (names.LINGER_UNTIL, names.RELEASE_TAG) == ("linger until ", "")
+    assert (names.LINGER_UNTIL, names.HOLD_UNTIL, names.RELEASE_TAG) == ("linger until ", "hold until ", "")
 
 
 def test_the_steps_around_a_transform_keep_their_labels():

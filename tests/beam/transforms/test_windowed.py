@@ -20,6 +20,8 @@ from apache_beam.transforms.window import (
 )
 
 from dedup_transforms import DeduplicateBatches, DeduplicateEvents, ReadKafka
+from dedup_transforms.beam.runtime import shard_fn
+from dedup_transforms.core.micros import SECOND
 from dedup_transforms.testing import _test_stream, run_stream, watermark
 from tests.beam.runners import Runner
 
@@ -148,9 +150,11 @@ def test_the_rows_of_a_batch_go_to_their_own_windows():
     assert sorted(Runner("FnApiRunner").run(build)["panes"]) == [(0, 60, [1]), (60, 120, [2])]
 
 
-def test_a_time_before_1970_is_warned_of(caplog):
-    run_stream(Panes(DeduplicateEvents("id", "t", 30, shards=1), FixedWindows(60)), [record(1, "1969-01-01")])
-    assert "from before 1970" in caplog.text
+def test_a_time_before_1970_is_refused_until_the_watermark_makes_it_late():
+    transform, old = DeduplicateEvents("id", "t", 30, shards=1), record(1, "1969-01-01")
+    with pytest.raises(ValueError, match="from before 1970"):
+        run_stream(Panes(transform, FixedWindows(60)), [old])
+    assert run_stream(Panes(transform, FixedWindows(60)), [watermark(0), old])["late"] == [old]
 
 
 @pytest.mark.parametrize(("windows", "cause"), [(60, "must be a WindowFn"), (GlobalWindows(), "never ends")])
@@ -165,7 +169,7 @@ def test_calling_it_keeps_the_stateful_steps_of_a_savepoint(from_kafka, layout):
     def stateful_steps(calls_it):
         pipeline = beam.Pipeline("FlinkRunner", PipelineOptions(["--streaming"]))
         source = ReadKafka("127.0.0.1:9", "in") if from_kafka else TestStream()
-        out = pipeline | source | DeduplicateEvents("id", "t", 30, layout=layout)
+        out = pipeline | source | DeduplicateEvents("id", "t", 30, parse=ReadKafka.parse_json, layout=layout)
         if calls_it:
             out.windowed(FixedWindows(60))
         steps = pipeline.to_runner_api().components.transforms
@@ -176,11 +180,19 @@ def test_calling_it_keeps_the_stateful_steps_of_a_savepoint(from_kafka, layout):
     assert stateful_steps(True) == stateful_steps(False) != {}
 
 
-def test_a_reshuffle_on_the_direct_runner_is_warned_of(caplog):
-    reshuffled = beam.ptransform_fn(
-        lambda records: (
-            (records | DeduplicateEvents("id", "t", 30)).windowed(FixedWindows(60)) | beam.Reshuffle()
-        )
-    )
-    run_stream("Mine" >> reshuffled(), [])
-    assert "Mine/Reshuffle/ReshufflePerKey drops records" in caplog.text
+def test_a_reshuffle_on_the_direct_runner_is_refused():
+    @beam.ptransform_fn
+    def Reshuffled(records):
+        return (records | DeduplicateEvents("id", "t", 30)).windowed(FixedWindows(60)) | beam.Reshuffle()
+
+    with pytest.raises(ValueError, match="would drop records that are behind"):
+        run_stream(Reshuffled(), [])
+
+
+def test_shards_that_linger_fire_the_windows_at_a_true_end(stream_runner, monkeypatch):
+    """Any portable runner is taken for Flink."""
+    monkeypatch.setattr(shard_fn, "runs_on_flink", lambda _: True)
+    monkeypatch.setattr(shard_fn, "_LINGER_ON_FLINK", SECOND)
+    transform = DeduplicateEvents("id", "t", 30, shards=1)
+    out = stream_runner.stream(Panes(transform, FixedWindows(60)), [watermark(20), record(1, 10)])
+    assert out["panes"] == [(0, 60, [1])]
