@@ -255,7 +255,10 @@ def main() -> None:
     parser.add_argument("--paced-seconds", type=int, default=30)
     parser.add_argument("--side", action="append", choices=SIDES, help="only this one; repeat it for several")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, running_cluster(Path(folder), quick_start=False) as cluster:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_cluster(Path(folder), quick_start=False, slots=1) as cluster,
+    ):
         measure(cluster, args)
 
 

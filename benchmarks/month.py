@@ -159,7 +159,10 @@ def main() -> None:
     parser.add_argument("--case", action="append", choices=CASES, help="only this one; repeat it for several")
     parser.add_argument("--scale", type=float, default=1, help="a share of each case's keys and time")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, running_cluster(Path(folder), quick_start=False) as cluster:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_cluster(Path(folder), quick_start=False, slots=1) as cluster,
+    ):
         for name in args.case or CASES:
             measure(cluster, name, Case(*(int(size * args.scale) for size in CASES[name])))
 

@@ -8,7 +8,7 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,9 @@ _FIRST, _SECOND = "taskmanager", "second taskmanager"
 
 
 class Flink:
-    """It has Flink's default memory limits. Without `quick_start`: a larger heap, full JIT, one slot."""
+    """It has Flink's default memory limits. Without `quick_start`: a larger heap, and the full JIT."""
 
-    def __init__(self, folder: Path, series: str, quick_start: bool = True) -> None:
+    def __init__(self, folder: Path, series: str, quick_start: bool = True, slots: int = 8) -> None:
         self.folder = folder
         self.jars = flink_jars(series)
         self._quick_start = quick_start
@@ -48,7 +48,7 @@ class Flink:
             "taskmanager.host": HOST,
             "taskmanager.bind-host": HOST,
             # The slots share RocksDB's memory, and with an eighth of it a large state is slow.
-            "taskmanager.numberOfTaskSlots": 8 if quick_start else 1,
+            "taskmanager.numberOfTaskSlots": slots,
             "taskmanager.load-balance.mode": "SLOTS",  # A job spans the TaskManagers that there are.
             # What Flink's start script works out from its default of 1728m for the process.
             "taskmanager.cpu.cores": 2,
@@ -137,23 +137,35 @@ class Flink:
             self.kill_task_manager(second=True)
         self._wait_for_task_managers(1)
 
-    def python_workers(self) -> list[int]:
-        managers = [self._processes[name] for name in (_FIRST, _SECOND) if name in self._processes]
-        return [pid for manager in managers if manager.exit_code is None for pid in manager.children()]
+    @contextlib.contextmanager
+    def zombie_workers(self, second: bool = False) -> Iterator[None]:
+        """Replaces a TaskManager. Its Python workers outlive it, frozen, and wake at the end."""
+        lost = self._processes[f"lost {len(self._processes)}"] = self._processes[
+            _SECOND if second else _FIRST
+        ]
+        with self.frozen_python_workers(lost.children()):
+            lost.send_signal(signal.SIGKILL)
+            self.start_task_manager(second)
+            yield
 
-    def kill_python_workers(self) -> None:
-        self._signal_python_workers(signal.SIGKILL)
+    def servers(self) -> list[int]:
+        """The process ids of the JobManager and the TaskManagers."""
+        return [process.pid for process in self._running("jobmanager", _FIRST, _SECOND)]
+
+    def python_workers(self) -> list[int]:
+        return [pid for manager in self._running(_FIRST, _SECOND) for pid in manager.children()]
+
+    def kill_python_workers(self, only: Sequence[int] | None = None) -> None:
+        self._signal_python_workers(signal.SIGKILL, only)
 
     @contextlib.contextmanager
-    def frozen_python_workers(self) -> Iterator[None]:
+    def frozen_python_workers(self, only: Sequence[int] | None = None) -> Iterator[None]:
         """Stops them where they are, as a long pause would, and wakes those that are left at the end."""
-        workers = self._signal_python_workers(signal.SIGSTOP)
+        workers = self._signal_python_workers(signal.SIGSTOP, only)
         try:
             yield
         finally:
-            for worker in workers:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(worker, signal.SIGCONT)
+            self._signal_python_workers(signal.SIGCONT, workers)
 
     def worker_log(self) -> str:
         """The TaskManagers' log, which the Python workers write to as well."""
@@ -178,10 +190,14 @@ class Flink:
     def _wait_for_task_managers(self, count: int) -> None:
         wait_for(f"{count} TaskManagers", lambda: self.rest("overview")["taskmanagers"] == count)
 
-    def _signal_python_workers(self, how: signal.Signals) -> list[int]:
-        workers = wait_for("a Python worker", self.python_workers)
+    def _running(self, *names: str) -> list[Process]:
+        return [each for name, each in self._processes.items() if name in names and each.exit_code is None]
+
+    def _signal_python_workers(self, how: signal.Signals, only: Sequence[int] | None) -> Sequence[int]:
+        workers = wait_for("a Python worker", self.python_workers) if only is None else only
         for worker in workers:
-            os.kill(worker, how)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(worker, how)
         return workers
 
     def _start(self, name: str, command: list[str], *arguments: str | Path) -> None:

@@ -19,13 +19,13 @@ class Cluster(NamedTuple):
 
 
 @contextlib.contextmanager
-def running_cluster(folder: Path, quick_start: bool = True) -> Iterator[Cluster]:
+def running_cluster(folder: Path, quick_start: bool = True, slots: int = 8) -> Iterator[Cluster]:
     """Start the servers, with their data and logs in `folder`. The variable FLINK picks Flink's version."""
     with contextlib.ExitStack() as stack:
         # The servers are in process groups of their own, so only unwinding stops them.
         for ending in (signal.SIGTERM, signal.SIGHUP):
             stack.callback(signal.signal, ending, signal.signal(ending, signal.default_int_handler))
-        flink = Flink(folder, os.environ.get("FLINK") or "1.20", quick_start)
+        flink = Flink(folder, os.environ.get("FLINK") or "1.20", quick_start, slots)
         stack.callback(flink.stop)
         flink.start()
         kafka = Kafka(folder)

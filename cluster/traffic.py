@@ -65,9 +65,14 @@ def restamped(message: Message) -> Message:
 
 
 class Traffic:
-    """Makes an input topic, and one for each output, named TOPIC-OUTPUT."""
+    """Makes an input topic, and one for each output, named TOPIC-OUTPUT.
 
-    def __init__(self, kafka: Kafka, partitions: int = 2, config: dict[str, str] | None = None) -> None:
+    With `scatter`, a record's partition is drawn at random, so that its copies lie in several.
+    """
+
+    def __init__(
+        self, kafka: Kafka, partitions: int = 2, config: dict[str, str] | None = None, scatter: bool = False
+    ) -> None:
         self.topic = f"events-{uuid.uuid4().hex[:8]}"
         self.sent: list[Sent] = []
         self._kafka = kafka
@@ -76,7 +81,8 @@ class Traffic:
         self._random = random.Random(0)
         kafka.create_topics({self.topic: partitions}, config)
         kafka.create_topics({self.topic_of(output): 1 for output in OUTPUTS})
-        self._producer = Producer({"bootstrap.servers": kafka.address, **_PRODUCER})
+        scattering = {"partitioner": "random", "sticky.partitioning.linger.ms": 0} if scatter else {}
+        self._producer = Producer({"bootstrap.servers": kafka.address, **_PRODUCER, **scattering})
         self._consumer = open_consumer(kafka, map(self.topic_of, OUTPUTS))
 
     def topic_of(self, output: str) -> str:

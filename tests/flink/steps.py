@@ -105,9 +105,9 @@ def crash(job, traffic, kill):
     job.wait_for("it caught up", lambda: traffic.has_come_out(range(sent)))
 
 
-def replace_task_manager(flink):
-    flink.kill_task_manager()
-    flink.start_task_manager()
+def replace_task_manager(flink, second=False):
+    flink.kill_task_manager(second)
+    flink.start_task_manager(second)
 
 
 def check_explanation(send, traffic):
