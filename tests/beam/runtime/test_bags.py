@@ -22,7 +22,7 @@ SCALE = bags.MOST_BYTES // LIMIT
 @pytest.fixture(autouse=True)
 def _small_bags(monkeypatch):
     monkeypatch.setattr(bags, "MOST_BYTES", LIMIT)
-    for name in ("_CHUNK_ROWS", "_MANY_KEYS", "_LARGE_LOG_BYTES"):
+    for name in ("_MANY_KEYS", "_LARGE_LOG_BYTES"):
         monkeypatch.setattr(stores, name, getattr(stores, name) // SCALE)
 
 

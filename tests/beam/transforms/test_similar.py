@@ -100,7 +100,7 @@ class TextJob(Job):
         super().__init__("sharded", rules, Ladder(SECOND, 3600 * SECOND), 1, rng)
 
     def holder(self, rules):
-        return holder.TextStore(rules, 6)
+        return store.TextStore(rules, 6)
 
     def judge(self, records):
         """Records are (group, signature, microseconds). Returns each one's output and distance."""
