@@ -1,6 +1,8 @@
 """From records to all that the rules need of them: keys, times, digests and versions, or else problems."""
 
 import io
+from collections.abc import Callable
+from functools import cache
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -8,12 +10,21 @@ from numpy.typing import NDArray
 
 from dedup_transforms.core.errors import BadRecord, Doubtful
 from dedup_transforms.core.micros import NEVER
-from dedup_transforms.core.records.columns import read_keys, read_times
+from dedup_transforms.core.records.columns import (
+    read_compared,
+    read_contents,
+    read_keys,
+    read_time_versions,
+    read_times,
+    read_versions,
+)
+from dedup_transforms.core.records.fields import Field, Name
 from dedup_transforms.core.records.json_numbers import has_long_numbers, rounded
-from dedup_transforms.core.records.keys import LongNumber, fingerprint
+from dedup_transforms.core.records.keys import CONTENT, LongNumber, fingerprint
 from dedup_transforms.core.records.older import Edition
-from dedup_transforms.core.records.parsed import Parsed
+from dedup_transforms.core.records.parsed import Column, Parsed, Values
 from dedup_transforms.core.records.parsed import Reading as Reading
+from dedup_transforms.core.records.reading import digests_of
 from dedup_transforms.core.records.versions import encode_instant, refuse_repeated_hour, time_versions
 from dedup_transforms.core.rules.ledger import make_rows
 from dedup_transforms.core.rules.table import TIME
@@ -50,42 +61,46 @@ class Extractor:
         self._is_older = settings.edition is not Edition.CURRENT
         self._rounds = settings.edition is Edition.OLDER_ROUNDED
         self._minds_floats = self._rounds or for_any_edition
-        self._has_versions = settings.keeps_latest and not settings.is_by_place
         self._has_times = settings.times.event_time is not None
-        self._is_ordered_by_time = self._has_versions and self._order_by is None
+        self._is_ordered_by_time = settings.keeps_latest and not (settings.is_by_place or self._order_by)
 
     def read(self, records: Parsed, now: int, stamps: NDArray[np.int64] | None = None) -> Reading:
         """`stamps` are the times where there is no `event_time`. Without them, those are 0."""
-        count, problems = len(records), {}
-        keys = read_keys(self._keys, count, records.column)
-        if not self._has_times:
-            times = np.zeros(count, np.int64) if stamps is None else stamps
-        elif self._is_ordered_by_time:
-            times = np.full(count, NEVER)
+        count, column, record = len(records), cache(records.column), records.record
+        contents = []
+        if self._keys is not None and CONTENT in (self._keys.key, self._keys.compare):
+            wholes = Values.of_all(records)
+            contents, record = read_contents(self._keys, wholes.values), wholes.record
+        keys = contents if self._keys and self._keys.key is CONTENT else read_keys(self._keys, count, column)
+        compared = None
+        if self._keys is not None and self._keys.compare is not None:
+            compared = contents or read_compared(self._keys, count, column)
+        if self._has_times:
+            times = read_times(self._times, count, column, now)
         else:
-            times = read_times(self._times, count, records.column, now)
+            times = np.zeros(count, np.int64) if stamps is None else stamps
         unread = times == NEVER
         if self._times.max_future is not None:
             unread |= times > now + self._times.max_future
-        known = np.where(unread, NEVER, times)
-        if self._settings.rules.compares or self._order_by:
-            unread[:] = True
-        elif not all(keys):
-            unread |= np.fromiter(map(len, keys), np.intp, count) == 0
+        known = np.where(unread | (self._is_ordered_by_time and self._has_times), NEVER, times)
+        versions = self._read_versions(column, times)
+        for encoded in (keys, compared, versions):
+            if encoded and not all(encoded):
+                unread |= np.fromiter(map(len, encoded), np.intp, count) == 0
 
-        found = {}
+        found, problems = {}, {}
         for position, time in zip(np.flatnonzero(unread).tolist(), known[unread].tolist(), strict=True):
             try:
-                record = records.record(position)
-                own = (
-                    record if type(record) is Extracted else self.read_one(record, now, keys[position], time)
-                )
+                own = record(position)
+                if type(own) is not Extracted:
+                    own = self.read_one(own, now, keys[position], time)
                 if time == NEVER and not self._has_times:
                     raise self._refuse_stamp(int(times[position]))
-                found[position], keys[position] = own, own.key
+                found[position] = own
             except BadRecord as problem:
                 problems[position] = problem
-        return self._gather(keys, times, found, problems)
+        digests = None if compared is None else digests_of(compared)
+        return self._gather(keys, times, digests, versions, found, problems)
 
     def read_one(self, record: Any, now: int, key: bytes = b"", time: int = NEVER) -> Extracted:
         """Raises BadRecord. `key` and `time` are for those that are known already."""
@@ -136,15 +151,32 @@ class Extractor:
             return BadRecord("missing_time", "the record has no timestamp")
         return self._times.too_far_ahead(stamp)
 
+    def _read_versions(
+        self, column: Callable[[Field], Column | None], times: NDArray[np.int64]
+    ) -> list[bytes]:
+        if self._order_by is not None:
+            return read_versions(self._order_by, len(times), column)
+        if not (self._is_ordered_by_time and self._has_times):
+            return []
+        name = self._times.event_time
+        if self._is_older or not isinstance(name, Name) or (values := column(name)) is None:
+            return time_versions(np.where(times == NEVER, 0, times))
+        return read_time_versions(self._times.times, values, times)
+
     def _gather(
         self,
         keys: list[bytes],
         times: NDArray[np.int64],
+        digests: NDArray[np.int64] | None,
+        versions: list[bytes],
         found: dict[int, Extracted],
         problems: dict[int, BadRecord],
     ) -> Reading:
         """`found` are the records that were read one at a time."""
-        digests = np.zeros(len(keys), np.int64) if self._settings.rules.compares else None
+        for position, own in found.items():
+            keys[position] = own.key
+            if versions:
+                versions[position] = own.version
         if digests is not None:
             digests[list(found)] = [own.digest for own in found.values()]
         if self._has_times:
@@ -155,11 +187,9 @@ class Extractor:
         if problems:
             valid = np.delete(valid, list(problems))
             rows, keys = rows[valid], [keys[position] for position in valid.tolist()]
-        versions = []
+            versions = versions and [versions[position] for position in valid.tolist()]
         if self._is_ordered_by_time and not self._has_times:
             versions = time_versions(rows[:, TIME])
-        elif self._has_versions:
-            versions = [own.version for own in found.values()]
         if self._seeds:
             problems = {at: problem for at, problem in problems.items() if not isinstance(problem, Doubtful)}
         earlier = {at: own.earliest for at, own in found.items() if own.earliest != own.time}

@@ -5,26 +5,46 @@ so this file only ever repeats their answer faster. Tests hold it to that.
 """
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from datetime import datetime, timezone
+from functools import reduce
+from itertools import repeat
+from operator import floordiv, itemgetter, sub
+from types import NoneType
+from typing import Any, Final
 
+import ciso8601
 import numpy as np
 from numpy.typing import NDArray
 
 from dedup_transforms.core.errors import BadRecord
-from dedup_transforms.core.micros import EARLIEST, LATEST, NANOS_PER_UNIT, NEVER, SECOND, epoch_of
-from dedup_transforms.core.records.fields import Field, Name
+from dedup_transforms.core.micros import (
+    EARLIEST,
+    LATEST,
+    MICROSECOND,
+    NANOS_PER_UNIT,
+    NEVER,
+    SECOND,
+    epoch_of,
+)
+from dedup_transforms.core.records.fields import MISSING, Field, Name, without
+from dedup_transforms.core.records.key_columns import encode_column, join_columns
 from dedup_transforms.core.records.keys import TEXT_TAG, LongNumber, encode_key, fingerprint
 from dedup_transforms.core.records.parsed import Column as Column
 from dedup_transforms.core.records.parsed import Reading as Reading
+from dedup_transforms.core.records.parsed import as_list
 from dedup_transforms.core.records.placeholders import find_suspects, is_suspect
 from dedup_transforms.core.records.reading import EventTimeReader, KeyReader
 from dedup_transforms.core.records.spans import Spans
 from dedup_transforms.core.records.times import LOOKALIKES, TimeReader, guess_unit
-from dedup_transforms.core.records.versions import VersionReader, time_versions
+from dedup_transforms.core.records.versions import VersionReader, encode_instant, time_versions
 from dedup_transforms.core.rules.ledger import make_rows
 from dedup_transforms.core.rules.table import TIME
+
+_NULL: Final = encode_key(None)
+_EPOCH: Final = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_ZEROED: Final = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def read_columns(
@@ -106,35 +126,87 @@ def with_versions(
 
 def read_keys(keys: KeyReader | None, count: int, column: Callable[[Field], Column | None]) -> list[bytes]:
     """Gives b"" for each key that is left to the one-at-a-time reader."""
-    if keys is None or not isinstance(keys.key, tuple) or not all(isinstance(n, Name) for n in keys.key):
+    if keys is None or not (columns := _named_columns(keys.key, column)):
         return [b""] * count
-    columns = [column(name) for name in keys.key]
-    parts = [_encode_column(values, not keys.allows_placeholders) for values in columns if values is not None]
-    if len(parts) < len(columns):
-        return [b""] * count
-    if len(parts) == 1:
-        return parts[0]
-    framed = [[b"%d:%b" % (len(part), part) for part in field] for field in parts]
-    joined = map(b"".join, zip([b"l"] * count, *framed, strict=True))
-    return [
-        key if whole else b"" for key, whole in zip(joined, map(all, zip(*parts, strict=True)), strict=True)
-    ]
+    parts = [_encode_keys(values, not keys.allows_placeholders) for values in columns]
+    return parts[0] if len(parts) == 1 else join_columns(parts)
 
 
-def _encode_column(column: Column, is_checked: bool) -> list[bytes]:
-    if isinstance(column, np.ndarray) and column.dtype.kind == "M":
-        return [b""] * len(column)
+def read_compared(keys: KeyReader, count: int, column: Callable[[Field], Column | None]) -> list[bytes]:
+    """The encoding of the fields of `compare`, or b"" as for a key."""
+    parts = []
+    for values in map(as_list, _named_columns(keys.compare, column)):
+        if set(map(type, values)).isdisjoint((NoneType, object)):
+            parts.append(encode_column(values))
+        else:
+            encoded = encode_column(values := [None if value is MISSING else value for value in values])
+            parts.append([b"" if v is None else own for v, own in zip(values, encoded, strict=True)])
+    return join_columns(parts) if parts else [b""] * count
+
+
+def read_contents(keys: KeyReader, records: Sequence[Any]) -> list[bytes]:
+    """The encoding of whole records, or b"" as for a key."""
+    if set(map(type, records)) != {dict}:
+        found = iter(read_contents(keys, dicts) if (dicts := [r for r in records if type(r) is dict]) else ())
+        return [next(found) if type(record) is dict else b"" for record in records]
+    if not any("." in str(name) for name in keys.ignore):
+        return encode_column(records, keys.ignore)
+    with suppress(Exception):  # the one-at-a-time reader will meet it again, and name it
+        return encode_column([reduce(without, keys.ignore, record) for record in records])
+    return [b""] * len(records)
+
+
+def read_versions(reader: VersionReader, count: int, column: Callable[[Field], Column | None]) -> list[bytes]:
+    """Gives b"" as for a key."""
+    parts = [reader.encode_column(as_list(values)) for values in _named_columns(reader.order_by, column)]
+    if len(parts) < 2:
+        return parts[0] if parts else [b""] * count
+    return [b"".join(row) if all(row) else b"" for row in zip(*parts, strict=True)]
+
+
+def read_time_versions(reader: TimeReader, values: Column, times: NDArray[np.int64]) -> list[bytes]:
+    """The versions, to the nanosecond, of the times that `read_times` made of these values."""
+    micros = np.where(times == NEVER, 0, times)
+    if isinstance(values, np.ndarray) and values.dtype.kind == "M":
+        return time_versions(micros, values.view(np.int64) % 1000 if values.dtype == "M8[ns]" else 0)
+    values = as_list(values)
+    if set(map(type, values)) == {int}:
+        unit = reader.unit or guess_unit(max(max(values), -min(values)))
+        if NANOS_PER_UNIT[unit] >= 1000:
+            return time_versions(micros)
+    if _are_iso(values) and b"0000000" not in " ".join(values).encode(errors="replace").translate(_ZEROED):
+        return time_versions(micros)  # no fraction has seven digits
+    pairs = zip(values, times.tolist(), strict=True)
+    return [b"" if time == NEVER else encode_instant(reader.in_nanos(value, time)) for value, time in pairs]
+
+
+def _named_columns(names: object, column: Callable[[Field], Column | None]) -> list[Column]:
+    """All of them, or none."""
+    if not isinstance(names, tuple) or not all(isinstance(name, Name) for name in names):
+        return []
+    columns = [values for name in names if (values := column(name)) is not None]
+    return columns if len(columns) == len(names) else []
+
+
+def _encode_keys(column: Column, is_checked: bool) -> list[bytes]:
     if isinstance(column, Spans):
-        encoded = column.encoded(TEXT_TAG)
-        for position in column.blanks().tolist() + (find_suspects(column, encoded) if is_checked else []):
-            encoded[position] = b""
-        return encoded
-    values = column if isinstance(column, list) else column.tolist()
+        return _less_unusable(column, column.encoded(TEXT_TAG), is_checked)
+    values = as_list(column)
     if (spans := Spans.of_texts(values)) is not None:
-        return _encode_column(spans, is_checked)
-    encoded = [encode_key(v) if type(v) is int or (type(v) is str and v.strip()) else b"" for v in values]
-    if is_checked and str in set(map(type, values)):
-        return [b"" if is_suspect(key) else key for key in encoded]
+        return _encode_keys(spans, is_checked)
+    kinds = set(map(type, values))
+    if kinds <= {int}:
+        return encode_column(values)
+    if kinds <= {bytes, NoneType}:
+        values = [value or b"" for value in values] if NoneType in kinds else values
+        return _less_unusable(Spans.of_bytes(values), [TEXT_TAG + value for value in values], is_checked)
+    encoded = encode_column([v if type(v) is int or (type(v) is str and v.strip()) else None for v in values])
+    return [b"" if key == _NULL or (is_checked and is_suspect(key)) else key for key in encoded]
+
+
+def _less_unusable(texts: Spans, encoded: list[bytes], is_checked: bool) -> list[bytes]:
+    for position in texts.blanks().tolist() + (find_suspects(texts, encoded) if is_checked else []):
+        encoded[position] = b""
     return encoded
 
 
@@ -159,7 +231,18 @@ def read_times(
         if (times := _read_numbers(values, time_reader.times)) is not None:
             return times
         values = values.tolist()
+    if time_reader.times.format is None and _are_iso(values):
+        with suppress(ValueError, TypeError, OverflowError):  # a TypeError if only some have an offset
+            moments = list(map(ciso8601.parse_datetime, values))
+            epoch = _EPOCH if moments[0].tzinfo or time_reader.times.zone else _EPOCH.replace(tzinfo=None)
+            distances = map(sub, moments, repeat(epoch))
+            return np.fromiter(map(floordiv, distances, repeat(MICROSECOND)), np.int64, count)
     return np.array([_read_plain(value, time_reader.times, now) for value in values], np.int64)
+
+
+def _are_iso(values: list[Any]) -> bool:
+    """Whether all have a date's two hyphens, and so are no numbers."""
+    return set(map(type, values)) == {str} and set(map(itemgetter(slice(4, 8, 3)), values)) == {"--"}
 
 
 def _read_instants(instants: NDArray[Any]) -> NDArray[np.int64]:

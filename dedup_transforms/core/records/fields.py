@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any, Final
 
@@ -46,6 +47,25 @@ def get_field(record: Any, name: Field) -> Any:
             return value
         dot = name.find(".", dot + 1)
     return MISSING
+
+
+def get_column(member: Callable[[str], list[Any]], name: str) -> list[Any]:
+    """`get_field` of many records. `member(name)` gives each one's member of just that name, or MISSING."""
+    values = member(name)
+    for dot in re.finditer(r"\.", name):
+        if object not in (kinds := set(map(type, values))):
+            break
+        found = get_fields(member(name[: dot.start()]), name[dot.end() :])
+        if len(kinds) > 1:
+            found = [other if own is MISSING else own for own, other in zip(values, found, strict=True)]
+        values = found
+    return values
+
+
+def get_fields(records: Sequence[Any], name: Field) -> list[Any]:
+    if isinstance(name, str) and set(map(type, records)) == {dict}:
+        return get_column(lambda own: list(map(dict.get, records, repeat(own), repeat(MISSING))), name)
+    return [record if record is MISSING else get_field(record, name) for record in records]
 
 
 def members(record: Any) -> Mapping[Any, Any] | None:
@@ -109,7 +129,7 @@ def _slot(record: Any, named: Mapping[Any, Any], name: Name) -> Any:
 
 
 def _member(record: Any, name: Name) -> Any:
-    if isinstance(record, Mapping):
+    if type(record) is dict or isinstance(record, Mapping):
         return record.get(name, MISSING)
     index = _as_index(name)
     if isinstance(record, tuple | list) and index is not None:

@@ -12,7 +12,7 @@ from typing import Any, Final
 import msgspec
 
 from dedup_transforms.core.errors import BadRecord, Doubtful
-from dedup_transforms.core.records.fields import MISSING, Field, get_field
+from dedup_transforms.core.records.fields import MISSING, Field, get_column, get_field, get_fields
 from dedup_transforms.core.records.json_numbers import read_json, read_number
 from dedup_transforms.core.records.json_structure import is_too_deep
 from dedup_transforms.core.records.keys import MAX_DEPTH
@@ -84,24 +84,27 @@ class JsonRecords:
 
     def column(self, name: Field) -> list[Any]:
         """It has MISSING for what a record lacks."""
-        if isinstance(name, str) and name in self._slots and "." not in name:
-            values = list(map(attrgetter(self._slots[name]), self._records))
+        if isinstance(name, str) and name in self._slots:
+            values = get_column(self._member, name)
         else:
-            values = [get_field(self._as_built(record), name) for record in self._records]
+            values = get_fields(
+                list(map(self._as_built, self._records)) if self._slots else self._records, name
+            )
         for position, record in self._apart.items():
             values[position] = MISSING if isinstance(record, BadRecord) else get_field(record, name)
         return values
 
     def record(self, position: int) -> Any:
         if position not in self._apart:
-            return self._as_built(self._records[position])
+            return self._as_built(self._records[position]) if self._slots else self._records[position]
         if isinstance(record := self._apart[position], BadRecord):
             raise record
         return record
 
-    def _as_built(self, record: Any) -> Any:
-        if not self._slots:
-            return record
+    def _member(self, name: str) -> list[Any]:
+        return list(map(attrgetter(self._slots[name]), self._records))
+
+    def _as_built(self, record: Any) -> dict[str, Any]:
         return {name: v for name, slot in self._slots.items() if (v := getattr(record, slot)) is not MISSING}
 
 

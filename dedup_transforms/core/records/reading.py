@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any, Final
 
+import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from dedup_transforms.core.errors import BadRecord, Reason, SettingError, SettingTypeError, brief, call
@@ -213,6 +215,12 @@ class EventTimeReader:
             f"the time {show_time(time)} is more than {show_duration(self.max_future or 0)}"
             f" ahead of the clock{self.times.unit_hint(value)}",
         )
+
+
+def digests_of(encoded: list[bytes]) -> NDArray[np.int64]:
+    """As `KeyReader.read_digest` makes them."""
+    digests = np.fromiter(map(xxh3_64_intdigest, encoded), np.uint64, len(encoded))
+    return (digests ^ np.uint64(2**63)).view(np.int64)
 
 
 def check_function(function: Function | None, setting: str, example: str) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 _WIDEST_GRID: Final = 256
 _MOST_DIGITS: Final = 19
-_MAY_START_A_SPACE: Final = np.isin(np.arange(256), [*range(33), 0xC2, 0xE1, 0xE2, 0xE3])
+_MAY_START_A_SPACE: Final = np.isin(np.arange(256), [*range(9, 14), *range(28, 33), 0xC2, 0xE1, 0xE2, 0xE3])
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,12 @@ class Spans:
             return None
         ends = np.append(np.flatnonzero(codes == 0), len(codes))
         return cls(codes, np.append(0, ends[:-1] + 1), ends) if len(ends) == len(values) else None
+
+    @classmethod
+    def of_bytes(cls, values: list[bytes]) -> "Spans":
+        """These need not be text, so `tolist` is not for them."""
+        ends = np.fromiter(map(len, values), np.int64, len(values)).cumsum()
+        return cls(np.frombuffer(b"".join(values), np.uint8), np.append(0, ends[:-1]), ends)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -58,7 +64,9 @@ class Spans:
         is_blank = self.starts == self.ends
         if not is_blank.all():
             suspects = np.flatnonzero(_MAY_START_A_SPACE.take(self.codes.take(self.starts, mode="clip")))
-            is_blank[suspects] = [not text.strip() for text in self.take(suspects).tolist()]
+            is_blank[suspects] = [
+                not text.decode(errors="replace").strip() for text in self.take(suspects).encoded()
+            ]
         return np.flatnonzero(is_blank)
 
     def equal_to(self, value: bytes) -> NDArray[np.intp]:

@@ -95,6 +95,8 @@ class TimeReader:
         if isinstance(value, bytes):
             return self._read_text(value.decode("utf-8", "replace").strip(), now)
         if not isinstance(value, datetime) and (nanos := instant_nanos(value)) is not None:
+            if not EARLIEST <= nanos // 1000 <= LATEST:
+                raise BadRecord("bad_time", "the time is outside the years 1 to 9999")
             return nanos // 1000
         if (moment := read_spelling(value)) is not None:
             return self._read_local(moment)

@@ -82,6 +82,13 @@ class VersionReader:
         except Exception as error:
             raise as_bad_record(error, "bad_version", "the version can't be read") from error
 
+    def encode_column(self, values: list[Any]) -> list[bytes]:
+        """One part of many versions. Gives b"" for each that is left to `read`."""
+        if set(map(type, values)) == {int} and min(values) > 0 and max(values) < _SMALL_INT:
+            numbers = (b"%d " * len(values) % tuple(values)).split()
+            return [_START_BY_DIGITS[len(digits)] + digits.rstrip(b"0") + b"\0" for digits in numbers]
+        return list(map(self._encode_plain, values))
+
     def describe(self) -> dict[str, str]:
         """The settings that give stored versions their meaning, as text that is the same in every process."""
         order_by = repr(list(self.order_by)) if isinstance(self.order_by, tuple) else "a function"
@@ -93,6 +100,12 @@ class VersionReader:
         if not value:
             raise _blank("empty")
         return b"".join(self._encode_part(part, source) for part in value)
+
+    def _encode_plain(self, value: Any) -> bytes:
+        try:
+            return self._encode_part(value, None) if type(value) in (int, str, float, datetime) else b""
+        except Exception:  # `read` will meet it again, and name it
+            return b""
 
     def _encode_part(self, value: Any, source: Field | None) -> bytes:
         part = encode_part(value)
@@ -134,9 +147,14 @@ def time_version(micros: int) -> bytes:
     return encode_instant(int(micros) * 1000)
 
 
-def time_versions(micros: NDArray[np.int64]) -> list[bytes]:
+def time_versions(micros: NDArray[np.int64], spare_nanos: NDArray[np.int64] | int = 0) -> list[bytes]:
+    if micros.min(initial=0) >= 0 and micros.max(initial=0) < 2**63 // 1000:
+        grid = np.empty(len(micros), [("start", "V2"), ("nanos", ">i8")])
+        grid["start"], grid["nanos"] = encode_instant(0)[:2], micros * 1000 + spare_nanos
+        versions: list[bytes] = grid.view("V10").tolist()
+        return versions
     try:
-        return [_INSTANT + (time * 1000 + _INSTANT_BIAS).to_bytes(9, "big") for time in micros.tolist()]
+        return list(map(encode_instant, (micros.astype(object) * 1000 + spare_nanos).tolist()))
     except OverflowError:  # Beam stamps an element that has no time with the start or the end of time
         raise SettingError(
             "the elements have no timestamps to tell which is the latest: give $order_by or $event_time"

@@ -10,11 +10,9 @@ import pyarrow.compute as pc
 import pytest
 
 from dedup_transforms import CONTENT
-from dedup_transforms.core.records.arrow import read_batch
 from dedup_transforms.core.records.arrow_rows import filter_rows, take_rows
 from dedup_transforms.core.records.keys import encode_key
-from dedup_transforms.core.records.reading import EventTimeReader, KeyReader
-from dedup_transforms.core.records.times import TimeReader
+from tests.core.records.helpers import read_batch
 
 NOW = 1_800_000_000 * 10**6
 VIEW = pa.string_view()
@@ -86,13 +84,13 @@ def test_categories_stay_whole(categories, ordered):
 
 def test_a_dictionary_of_views_gives_keys():
     column = pa.DictionaryArray.from_arrays([1, 0], pa.array(["a", "b"], VIEW))
-    assert read_batch(KeyReader("a"), None, pa.record_batch({"a": column}), NOW).keys == [b"sb", b"sa"]
+    assert read_batch(pa.record_batch({"a": column}), "a").keys == [b"sb", b"sa"]
 
 
 @pytest.mark.parametrize("key", ["a", CONTENT])
 def test_a_column_name_that_is_there_twice_is_not_guessed_at(key):
     batch = pa.RecordBatch.from_arrays([pa.array([1, 1]), pa.array([1, 2])], ["a", "a"])
-    problems = read_batch(KeyReader(key), None, batch, NOW).problems
+    problems = read_batch(batch, key).problems
     assert ["same name" in str(problem) for problem in problems.values()] == [True, True]
 
 
@@ -115,29 +113,27 @@ def test_nanoseconds_count_at_any_depth(kind, encoded):
     }
     batch = pa.record_batch({path.split(".")[0]: column for path, column in columns.items()})
     for path in columns:
-        assert read_batch(KeyReader(path), None, batch, NOW).keys == [encoded], path
+        assert read_batch(batch, path).keys == [encoded], path
 
 
 @pytest.mark.parametrize("nanos", [-1001, 1, 1_700_000_000_123_456_789])
 def test_nanoseconds_give_the_key_that_pandas_does(nanos):
     for kind, same in [(pa.timestamp("ns"), pandas.Timestamp), (pa.duration("ns"), pandas.Timedelta)]:
         batch = pa.record_batch({"a": pa.array([nanos], kind)})
-        assert read_batch(KeyReader("a"), None, batch, NOW).keys == [encode_key(same(nanos))]
+        assert read_batch(batch, "a").keys == [encode_key(same(nanos))]
 
 
 def test_the_timezone_applies_to_nanoseconds():
     noon = (datetime(2024, 1, 1, 12) - datetime(1970, 1, 1)).total_seconds()
     batch = pa.record_batch({"t": pa.array([int(noon) * 10**9 + n for n in (0, 1)], pa.timestamp("ns"))})
-    reading = read_batch(
-        KeyReader("t"), EventTimeReader("t", TimeReader(timezone="+02:00"), None), batch, NOW
-    )
+    reading = read_batch(batch, "t", "t", timezone="+02:00")
     assert reading.rows[:, 2].tolist() == [(noon - 7200) * 10**6] * 2
 
 
 def test_arrow_nanoseconds_tell_keys_apart():
     batch = pa.record_batch({"t": pa.array([1001, 1002, 1001], pa.timestamp("ns"))})
     for key in ("t", CONTENT):
-        reading = read_batch(KeyReader(key), EventTimeReader("t", TimeReader(), None), batch, NOW)
+        reading = read_batch(batch, key, "t")
         assert reading.keys[0] == reading.keys[2] != reading.keys[1]
         assert reading.rows[:, 2].tolist() == [1, 1, 1]
 
@@ -155,11 +151,11 @@ def test_arrow_nanoseconds_tell_keys_apart():
 )
 def test_a_cell_that_python_can_t_hold_spoils_only_its_row(odd, key, zone):
     batch = pa.record_batch({"a": ["a", "b", "c"], "t": [1, 2, 3], **odd})
-    reading = read_batch(KeyReader(key), EventTimeReader("t", TimeReader(timezone=zone), None), batch, NOW)
+    reading = read_batch(batch, key, "t", timezone=zone)
     assert list(reading.problems) == [1]
 
 
 def test_the_order_of_an_arrow_map_does_not_matter():
     maps = pa.array([[("a", 1), ("b", 2)], [("b", 2), ("a", 1)]], pa.map_(pa.string(), pa.int64()))
-    first, second = read_batch(KeyReader(CONTENT), None, pa.record_batch({"m": maps}), NOW).keys
+    first, second = read_batch(pa.record_batch({"m": maps}), CONTENT).keys
     assert first == second

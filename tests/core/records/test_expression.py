@@ -13,12 +13,12 @@ from google.protobuf import type_pb2
 
 from dedup_transforms import CONTENT, Expression
 from dedup_transforms.core.errors import BadRecord, SettingError
-from dedup_transforms.core.records.arrow import read_batch
 from dedup_transforms.core.records.fields import get_field
 from dedup_transforms.core.records.keys import encode_key
 from dedup_transforms.core.records.reading import EventTimeReader, KeyReader
 from dedup_transforms.core.records.times import TimeReader
 from dedup_transforms.similar.texts import TextReader
+from tests.core.records.helpers import read_batch
 
 
 def key(text, record):
@@ -168,9 +168,9 @@ def test_ignore_takes_only_an_expression_that_is_a_name():
 def test_a_column_that_a_batch_lacks_stops_the_run():
     batch = pa.record_batch({"new": [{"id": 1}, {"id": 2}], "old": [None, None]})
     keys = KeyReader(Expression("old.id || new.id"), compare=Expression("length(new)"))
-    reading = read_batch(keys, None, batch, 0)
+    reading = read_batch(batch, keys.key, compare=keys.compare)
     assert reading.keys == [b"i1", b"i2"]
     assert not keys.compares_nothing(reading.rows)
     for wrong in ("neww", "new.idd"):
         with pytest.raises(SettingError, match=f"column '{wrong}'"):
-            read_batch(KeyReader(Expression(f"{wrong} || '-'")), None, batch, 0)
+            read_batch(batch, Expression(f"{wrong} || '-'"))

@@ -1,15 +1,12 @@
 from uuid import UUID
 
-import numpy as np
 import pytest
 
 from dedup_transforms import CONTENT
 from dedup_transforms.core.errors import BadRecord
-from dedup_transforms.core.records.keys import encode_key, fingerprint
-from dedup_transforms.core.records.placeholders import count_placeholders
+from dedup_transforms.core.records.keys import encode_key
 from dedup_transforms.core.records.reading import KeyReader
-from dedup_transforms.core.rules.ledger import Ledger, make_rows
-from dedup_transforms.core.rules.rules import Rules
+from tests.core.records.helpers import read_values, reasons
 
 HOLLOW = [{}, [], (), " ", "\t\r\n", "\u00a0\u3000", b" "]
 
@@ -29,9 +26,21 @@ def test_parts_contents_and_groups_may_be_empty_or_blank(value):
     assert KeyReader("id", of_groups=True).read_key({"id": value}) == encode_key(value)
 
 
-def test_only_the_duplicates_of_placeholders_are_counted():
-    keys = [*["\\N"] * 3, "NULL", *[UUID(int=0), {"long": None}, "a", 0, ["NULL", 1]] * 2]
-    rows = make_rows(b"".join(fingerprint(encode_key(key)) for key in keys), 0)
-    verdicts = Ledger(Rules()).judge(rows, 0).verdicts
-    assert count_placeholders(rows, verdicts) == {'"\\N"': 2, str(UUID(int=0)): 1, '{"long": null}': 1}
-    assert not count_placeholders(rows, np.zeros_like(verdicts))
+@pytest.mark.parametrize(
+    ("value", "as_whole", "as_part"),
+    [
+        *((value, "missing_key", "missing_key") for value in ("\\N", b"NULL", UUID(int=0), {"long": None})),
+        *((value, "missing_key", None) for value in ("NA", "-", "[object Object]")),
+        *((value, "bad_key", None) for value in ("1.23457E+15", "1,2e+11", b"-9E+20")),
+        *((value, None, None) for value in ("1E+5", "1.23456789012E+11", "12e+15", "nulls", 0, 1.23457e15)),
+    ],
+    ids=repr,
+)
+def test_an_id_that_different_records_would_share_is_invalid(value, as_whole, as_part):
+    records = [{"id": value, "shop": 1}]
+    for key, reason in [("id", as_whole), (lambda r: r["id"], as_whole), (["shop", "id"], as_part)]:
+        reading = read_values(records, key)
+        assert reasons(reading).get(0) == reason
+        assert all("allow_placeholders=True" in str(problem) for problem in reading.problems.values())
+        assert not read_values(records, key, allow_placeholders=True).problems
+    assert not read_values(records, CONTENT).problems

@@ -5,10 +5,9 @@ import random
 import numpy as np
 import pyarrow as pa
 
-from dedup_transforms.core.records.arrow import read_batch
-from dedup_transforms.core.records.reading import EventTimeReader, KeyReader
+from dedup_transforms.core.records.reading import KeyReader
 from dedup_transforms.core.records.spans import Spans
-from dedup_transforms.core.records.times import TimeReader
+from tests.core.records.helpers import read_batch
 
 POOLS = [
     ["", "a", "bb", " ", " a", "é", "あ", "\u3000\x1c", "a\0b"],
@@ -51,12 +50,12 @@ def test_a_slice_of_a_batch_is_read_from_its_own_part_of_the_buffers():
         "instant": pa.array([1, 2, 3, 4], pa.timestamp("s")),
     }
     batch = pa.record_batch(columns)[1:3]
-    reading = read_batch(keys, EventTimeReader("instant", TimeReader(), None), batch, 0)
+    reading = read_batch(batch, keys.key, "instant")
     assert reading.keys == list(map(keys.read_key, batch.to_pylist()))
     assert reading.rows[:, 2].tolist() == [2_000_000, 3_000_000]
 
 
 def test_arrow_text_that_is_not_utf8_is_invalid():
     batch = pa.record_batch({"id": pa.array([b"a", b"\xff"]).view(pa.string())})
-    reading = read_batch(KeyReader("id"), None, batch, 0)
+    reading = read_batch(batch, "id")
     assert (reading.keys, reading.problems[1].reason) == ([b"sa"], "bad_key")

@@ -1,5 +1,6 @@
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
+from functools import partial
 
 import pytest
 import pytz
@@ -10,6 +11,8 @@ from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.micros import read_duration, show_duration
 from dedup_transforms.core.records.reading import EventTimeReader
 from dedup_transforms.core.records.times import TimeReader
+from dedup_transforms.core.rules.table import TIME
+from tests.core.records.helpers import read_values, reasons
 
 SECONDS = 1_714_564_800  # 2024-05-01T12:00:00Z
 MICROS = SECONDS * 10**6
@@ -86,13 +89,20 @@ def test_a_format_reads_text_and_digits():
     assert TimeReader(time_format="%Y%m%d%H").read(2024050112) == MICROS
 
 
-def test_repeated_and_skipped_hours_are_read_and_reported():
-    reported = []
-    reader = TimeReader(timezone="America/New_York", on_ambiguous=reported.append)
-    assert reader.read("2024-11-03 01:30") == TimeReader().read("2024-11-03T05:30Z")
-    assert reader.read("2024-03-10 02:30") == TimeReader().read("2024-03-10T07:30Z")
-    reader.read("2024-11-03 02:30")
-    assert [moment.month for moment in reported] == [11, 3]
+def test_a_skipped_hour_is_read_with_the_offset_from_before():
+    assert TimeReader(timezone="America/New_York").read("2024-03-10 02:30") == TimeReader().read(
+        "2024-03-10T07:30Z"
+    )
+
+
+@pytest.mark.parametrize("value", ["2024-11-03 01:30", [2024, 11, 3, 1, 30], datetime(2024, 11, 3, 1, 30)])
+def test_a_repeated_hour_is_judged_by_its_later_instant_and_believed_to_its_earlier(value):
+    read = partial(read_values, [{"id": 1, "t": value}], "id", "t", 0, timezone="America/New_York")
+    earlier, later = (TimeReader().read(f"2024-11-03T0{hour}:30Z") for hour in (5, 6))
+    for reading in (read(), read(lifetime="2h")):
+        assert (reading.earliest.tolist(), reading.rows[:, TIME].tolist()) == ([earlier], [later])
+    assert reasons(read(lifetime="1h")) == {0: "bad_time"}
+    assert reasons(read(keeps_latest=True)) == {0: "bad_version"}
 
 
 def test_max_future_is_exact():
@@ -182,19 +192,29 @@ def test_days_and_ticks():
 
 
 @pytest.mark.parametrize(
-    ("settings", "values", "doubts"),
+    ("number", "remedy"),
     [
-        ({}, [10_000, "30000", 20_000.0], ["days"]),
-        ({}, [62 * 10**16, str(65 * 10**16)], ["ticks"]),
-        ({}, [9_999, 30_001, 20_000.5, 62 * 10**16 - 1, 65 * 10**16 + 1, 638_501_616, "1990-03-27"], []),
-        ({"time_unit": "s"}, [20_000], []),
-        ({"timezone": "Europe/Paris"}, ["2024-10-27 02:30", [2024, 3, 31, 2, 30]], ["local_time"]),
-        ({"timezone": "Europe/Paris"}, ["2024-10-27 03:30", "2024-10-27T02:30+01:00"], []),
+        (19_844, {"time_unit": "days"}),
+        ("45413", {"time_unit": "excel"}),
+        (638_501_184_000_000_000, {"time_unit": "ticks"}),
+        (20240501, {"time_format": "%Y%m%d"}),
+        ("202405010000", {"time_format": "%Y%m%d%H%M"}),
     ],
 )
-def test_a_time_that_may_be_misread_is_doubted_once(settings, values, doubts):
-    reader = TimeReader(**settings)
-    for value in values:
-        reader.read(value)
-        assert list(reader.take_doubts()) == doubts, value
-        assert not reader.take_doubts()
+def test_with_a_lifetime_a_number_that_looks_like_another_unit_is_invalid(number, remedy):
+    read = partial(read_values, [{"id": 1, "t": number}, {"id": 2, "t": number}], "id", "t", 0)
+    ((setting, value),) = remedy.items()
+    assert reasons(refused := read(lifetime="1h")) == {0: "bad_time", 1: "bad_time"}
+    assert f'{setting}="{value}"' in str(refused.problems[0])
+    assert read(lifetime="1h", **remedy).rows[0, TIME] == TimeReader().read("2024-05-01")
+    assert not read().problems
+
+
+def test_small_times_are_read_with_a_lifetime():
+    assert not read_values([{"id": 1, "t": t} for t in (0, 5, 9_999)], "id", "t", 0, lifetime="1h").problems
+
+
+def test_a_date_that_could_be_two_days_is_invalid():
+    reading = read_values([{"id": 1, "t": t} for t in ("23/10/2024 10:00", "03/10/2024 10:00")], "id", "t")
+    assert reading.rows[:, TIME].tolist() == [TimeReader().read("2024-10-23T10:00Z")]
+    assert "time_format" in str(reading.problems[1])

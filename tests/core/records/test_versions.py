@@ -14,6 +14,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.records.expression import Expression
 from dedup_transforms.core.records.versions import VersionReader, encode_part, encode_parts, time_version
+from dedup_transforms.core.rules.table import DIGEST
+from tests.core.records.helpers import read_values, reasons
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "versions-v1.json"
 EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
@@ -96,7 +98,7 @@ def test_what_is_no_version_is_refused(reason, values):
 def test_fields_expressions_and_functions_agree():
     record = {"s": {"file": "bin.2"}, "pos": "7"}
     for order_by in (["s.file", "pos"], Expression("[s.file, pos]"), lambda r: (r["s"]["file"], 7)):
-        assert VersionReader(order_by).read(record) == encode_parts(["bin.2", 7])
+        assert VersionReader(order_by, allows_text=True).read(record) == encode_parts(["bin.2", 7])
     for order_by, complaint in (("x", "missing"), (lambda r: r["x"], "KeyError"), (lambda r: [], "empty")):
         with pytest.raises(BadRecord, match=complaint):
             VersionReader(order_by).read(record)
@@ -108,3 +110,44 @@ def test_settings_are_checked_and_described():
     for wrong in (None, [], "", [len], True):
         with pytest.raises(TypeError, match="order_by must be"):
             VersionReader(wrong)
+
+
+def latest(values, **settings):
+    return read_values([{"id": 1, "v": value} for value in values], "id", keeps_latest=True, **settings)
+
+
+def test_text_is_a_version_only_when_asked_for():
+    values = ["5", "NULL", "31/01/2024"]
+    refused = latest(values, order_by="v")
+    assert reasons(refused) == {1: "bad_version", 2: "bad_version"}
+    assert "text_versions=True" in str(refused.problems[1])
+    assert latest(values, order_by="v", text_versions=True).versions == list(map(encode_part, values))
+
+
+def test_positions_in_postgresqls_log_are_ordered_by_lsn():
+    positions = ["0/FFFFFF", "0/1000000", "1/0"]
+    assert "lsn(v)" in str(latest(positions, order_by="v").problems[0])
+    reading = latest([*positions, "soon"], order_by=Expression("lsn(v)"))
+    assert reading.versions == [encode_part(number) for number in (2**24 - 1, 2**24, 2**32)]
+    assert reasons(reading) == {3: "bad_version"}
+
+
+@pytest.mark.parametrize("spell", [int, str, lambda nanos: f"{np.datetime64(nanos, 'ns')}Z"])
+def test_a_version_that_is_the_event_time_keeps_its_nanoseconds(spell):
+    times = [1_700_000_000_000_000_001, 1_700_000_000_000_000_002]
+    expected = [encode_part(np.datetime64(time, "ns")) for time in times]
+    assert latest(map(spell, times), event_time="v").versions == expected
+
+
+def test_a_local_time_in_a_repeated_hour_is_no_version():
+    values = ["2024-10-27 02:30", "2024-10-27 03:30", "2024-10-27T02:30+01:00"]
+    records = [{"id": 1, "t": 0, "v": value} for value in values]
+    reading = read_values(records, "id", "t", keeps_latest=True, order_by="v", timezone="Europe/Paris")
+    assert reasons(reading) == {0: "bad_version"}
+
+
+def test_equal_versions_are_compared_by_content_less_what_is_ignored():
+    records = [{"id": 1, "v": 1, "state": state, "sent": sent} for state, sent in ("a1", "a2", "b1")]
+    for ignore, kinds in ((None, 3), ("sent", 2)):
+        reading = read_values(records, "id", keeps_latest=True, order_by="v", ignore=ignore)
+        assert len(set(reading.rows[:, DIGEST].tolist())) == kinds
