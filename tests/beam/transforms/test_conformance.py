@@ -37,6 +37,7 @@ class LatestOfOneVersion(beam.PTransform):
     """Where all records have the same version, the latest is the first."""
 
     def __init__(self, key, event_time, **settings):
+        settings = {"compare": "payload", **settings}
         self.transform = KeepLatest(key, event_time, order_by=lambda _: 1, **settings)
 
     def expand(self, records):
