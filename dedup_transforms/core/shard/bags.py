@@ -13,13 +13,13 @@ from dedup_transforms.core.shard.names import LOG_STATE, SPARE_BAGS
 from dedup_transforms.core.shard.state import Bag, StepContext
 
 MOST_BYTES: Final = 16_000_000
-_PART_OVERHEAD: Final = 8  # a runner stores each part's length
+PART_OVERHEAD: Final = 8  # a runner stores each part's length
 _FEW_SPARES: Final = 8
 
 
 def add(step: StepContext, shelf: str, part: bytes) -> None:
     bags = step.header.bags[shelf] = _listed(step, shelf)
-    room = MOST_BYTES - _PART_OVERHEAD
+    room = MOST_BYTES - PART_OVERHEAD
     if not bags[-1].is_piece and bags[-1].size + len(part) <= room:
         _append(step, bags[-1], part)
         return
@@ -78,7 +78,7 @@ def _listed(step: StepContext, shelf: str) -> list[Bag]:
 
 def _append(step: StepContext, bag: Bag, part: bytes) -> None:
     step.do(Append(bag.name, part))
-    bag.size += len(part) + _PART_OVERHEAD
+    bag.size += len(part) + PART_OVERHEAD
 
 
 def _parts(step: StepContext, bags: Iterable[Bag]) -> Iterator[bytes]:

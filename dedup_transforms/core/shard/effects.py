@@ -1,17 +1,16 @@
 """What a step of a shard, or of a key, asks its runner to do."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from dedup_transforms.core.shard.ladder import Timers
 from dedup_transforms.core.shard.messages import Item
 
 
-@dataclass(slots=True)
-class Emit:
+class Emit(Struct):
     """On the main output: a verdict for each record, and the items that hold those records."""
 
     verdicts: bytes
@@ -20,60 +19,50 @@ class Emit:
     changes: bytes = b""
 
 
-@dataclass(slots=True)
-class EmitAside:
+class EmitAside(Struct):
     """On the second output. Without a stamp, it has that of the event."""
 
     value: Any
     stamp: int | None = None
 
 
-@dataclass(slots=True)
-class SetTimers:
+class SetTimers(Struct):
     timers: Timers
 
 
-@dataclass(slots=True)
-class SaveHeader:
+class SaveHeader(Struct):
     encoded: bytes
 
 
-@dataclass(slots=True)
-class Append:
+class Append(Struct):
     bag: str
     part: bytes
 
 
-@dataclass(slots=True)
-class Clear:
+class Clear(Struct):
     bag: str
 
 
-@dataclass(slots=True)
-class Resume:
+class Resume(Struct):
     """Once all of this step's effects are applied, the runner must take another, with this as its event."""
 
 
-@dataclass(slots=True)
-class Count:
+class Count(Struct):
     name: str
     amount: int
 
 
-@dataclass(slots=True)
-class Gauge:
+class Gauge(Struct):
     name: str
     value: int
 
 
-@dataclass(slots=True)
-class Warn:
+class Warn(Struct):
     topic: str
     message: str
 
 
-@dataclass(slots=True)
-class ReportLate:
+class ReportLate(Struct):
     times: NDArray[np.int64]
     on_time_from: int
 

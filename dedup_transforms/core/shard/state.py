@@ -137,5 +137,9 @@ class StepContext:
     def horizon(self) -> int:
         return self.rules.horizon(min(self.header.progress.learned, self.trusted))
 
+    @property
+    def on_time_from(self) -> int:
+        return max(self.horizon, self.header.floor)
+
     def do(self, *effects: Effect) -> None:
         self.effects += effects

@@ -20,7 +20,6 @@ from dedup_transforms.core.shard.log import append, borrow, report_keys
 from dedup_transforms.core.shard.messages import BucketPack, KeyPack, Pack, Reports, encode
 from dedup_transforms.core.shard.state import StepContext
 
-_PART_OVERHEAD_BYTES: Final = 8
 _MOST_BAG_GROWTH: Final = 2.5
 _MANY_KEYS: Final = 16_000_000
 # A large log is rewritten sooner, so that the bags have room for 20 million keys with digests.
@@ -59,9 +58,7 @@ class NoKeys(KeyStore):
     label: str = names.JUDGE_LATENESS
 
     def judge(self, step: StepContext, pack: Pack) -> None:
-        times = rows_from_bytes(pack.rows, self.rules)[:, TIME]
-        late = is_late(times, step.horizon, step.header.floor)
-        report_late(step, times[late])
+        late = find_late(step, rows_from_bytes(pack.rows, self.rules)[:, TIME])
         step.do(Emit(np.where(late, LATE, UNIQUE).astype(np.uint8).tobytes(), pack.items))
 
 
@@ -84,9 +81,8 @@ class LedgerStore(KeyStore):
 
     def seed(self, step: StepContext, floor: int, pack: Pack) -> None:
         with self._ledger(step) as ledger:
-            changes = (
-                ledger.encode(rows_from_bytes(pack.rows, self.rules), pack.versions) if pack.rows else b""
-            )
+            rows = rows_from_bytes(pack.rows, self.rules)
+            changes = ledger.encode(rows, pack.versions) if pack.rows else b""
             ledger.apply([changes], floor)
             _log(step, changes)
 
@@ -126,9 +122,16 @@ class LedgerStore(KeyStore):
             step.do(Count("keys_evicted", evicted), Warn("evicted", message))
 
 
+def find_late(step: StepContext, times: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Also reports them."""
+    late: NDArray[np.bool_] = is_late(times, step.horizon, step.header.floor)
+    report_late(step, times[late])
+    return late
+
+
 def report_late(step: StepContext, times: NDArray[np.int64]) -> None:
     if len(times):
-        step.do(ReportLate(times, max(step.horizon, step.header.floor)))
+        step.do(ReportLate(times, step.on_time_from))
 
 
 def send_on(step: StepContext, key: bytes, records: KeyPack | BucketPack) -> None:
@@ -139,4 +142,4 @@ def send_on(step: StepContext, key: bytes, records: KeyPack | BucketPack) -> Non
 
 def _log(step: StepContext, changes: bytes) -> None:
     if changes:
-        append(step, changes, _PART_OVERHEAD_BYTES)
+        append(step, changes, bags.PART_OVERHEAD)

@@ -9,8 +9,8 @@ from apache_beam.coders import BytesCoder
 from apache_beam.transforms import userstate
 
 from dedup_transforms.beam.runtime.applying import apply
-from dedup_transforms.beam.runtime.layouts.layout import Layout
-from dedup_transforms.beam.runtime.layouts.two_stage import LocalState, SecondStageFn, run_two_stages
+from dedup_transforms.beam.runtime.layouts.layout import Layout, Stages
+from dedup_transforms.beam.runtime.layouts.two_stage import LocalState, SecondStageFn
 from dedup_transforms.beam.runtime.shard_fn import with_spare_bags
 from dedup_transforms.core.micros import show_duration
 from dedup_transforms.core.shard import names
@@ -18,7 +18,7 @@ from dedup_transforms.core.shard.by_time.bucket import BucketKeeper, BucketState
 from dedup_transforms.core.shard.by_time.gate import BucketGate
 from dedup_transforms.core.shard.by_time.page_cache import PageCache
 from dedup_transforms.core.shard.ladder import Ladder
-from dedup_transforms.core.shard.messages import decode_bucket_pack
+from dedup_transforms.core.shard.messages import Reports, decode_bucket_pack
 
 PAGES: Final = PageCache()
 
@@ -26,16 +26,9 @@ PAGES: Final = PageCache()
 class ByTime(Layout):
     name = "by_time"
 
-    def judge(
-        self,
-        packs: beam.PCollection,
-        ladder: Ladder | None,
-        seeds: beam.PCollection | None = None,
-        is_fed: bool = False,
-    ) -> beam.PCollection:
+    def stages(self, packs: beam.PCollection, ladder: Ladder | None, reports: Reports) -> Stages:
         rules = self.settings.rules
-        buckets = BucketFn(BucketKeeper(rules, self._reports(is_fed)))
-        return run_two_stages(packs, self._machine(BucketGate(rules), ladder), buckets, seeds, is_fed)
+        return BucketGate(rules), BucketFn(BucketKeeper(rules, reports))
 
     def describe(self) -> dict[str, str]:
         return {**super().describe(), "the span of a bucket": show_duration(self.settings.rules.bucket)}

@@ -9,11 +9,15 @@ from typing import ClassVar
 import apache_beam as beam
 
 from dedup_transforms.beam.runtime.feed import Feed
+from dedup_transforms.beam.runtime.layouts.two_stage import SecondStageFn
+from dedup_transforms.beam.runtime.shard_fn import run_shards
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.machine import ShardMachine
 from dedup_transforms.core.shard.messages import Reports
 from dedup_transforms.core.shard.stores import KeyStore
+
+Stages = tuple[KeyStore, SecondStageFn | None]
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,9 @@ class Layout(ABC):
     explains: bool = False
 
     @abstractmethod
+    def stages(self, packs: beam.PCollection, ladder: Ladder | None, reports: Reports) -> Stages:
+        """The shards' store, and the step after it if the keys are there."""
+
     def judge(
         self,
         packs: beam.PCollection,
@@ -35,6 +42,11 @@ class Layout(ABC):
         is_fed: bool = False,
     ) -> beam.PCollection:
         """Returns the judged packs. A feed greets the shards itself, and is also sent their changes."""
+        store, second = self.stages(packs, ladder, Reports(held_times=self.explains, changes=is_fed))
+        machine = ShardMachine(store, ladder, self.shards, self.describe())
+        judged, passed_on = run_shards(packs, machine, seeds, is_fed)
+        # A batch shuffle could put records before their seeds.
+        return second.run(judged, passed_on, seeds is not None and ladder is None) if second else judged
 
     def judge_feed(self, feed: Feed, ladder: Ladder | None) -> Mapping[str, beam.PCollection]:
         judge = partial(self.judge, ladder=ladder, is_fed=True)
@@ -43,9 +55,3 @@ class Layout(ABC):
     def describe(self) -> dict[str, str]:
         """The settings that state must be restored with, besides `shards`."""
         return {**self.settings.describe(), "layout": self.name}
-
-    def _machine(self, holder: KeyStore, ladder: Ladder | None) -> ShardMachine:
-        return ShardMachine(holder, ladder, self.shards, self.describe())
-
-    def _reports(self, is_fed: bool) -> Reports:
-        return Reports(held_times=self.explains, changes=is_fed)

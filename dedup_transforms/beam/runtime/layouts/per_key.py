@@ -9,11 +9,11 @@ from apache_beam.transforms import userstate
 
 from dedup_transforms.beam.runtime.applying import apply
 from dedup_transforms.beam.runtime.inputs import may_be_bundle_based
-from dedup_transforms.beam.runtime.layouts.layout import Layout
-from dedup_transforms.beam.runtime.layouts.two_stage import LocalState, SecondStageFn, run_two_stages
+from dedup_transforms.beam.runtime.layouts.layout import Layout, Stages
+from dedup_transforms.beam.runtime.layouts.two_stage import LocalState, SecondStageFn
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.ladder import Ladder
-from dedup_transforms.core.shard.messages import decode_key_pack
+from dedup_transforms.core.shard.messages import Reports, decode_key_pack
 from dedup_transforms.core.shard.per_key.cell import CellKeeper
 from dedup_transforms.core.shard.per_key.gate import Gate
 
@@ -22,18 +22,11 @@ class PerKey(Layout):
     name = "per_key"
     sends_keys = True
 
-    def judge(
-        self,
-        packs: beam.PCollection,
-        ladder: Ladder | None,
-        seeds: beam.PCollection | None = None,
-        is_fed: bool = False,
-    ) -> beam.PCollection:
+    def stages(self, packs: beam.PCollection, ladder: Ladder | None, reports: Reports) -> Stages:
         rules = self.settings.rules
         # That runner's timers don't hold back the watermark downstream.
         gate = Gate(rules, always_pins=ladder is not None and may_be_bundle_based(packs))
-        keys = KeyFn(CellKeeper(rules, ladder, self._reports(is_fed)))
-        return run_two_stages(packs, self._machine(gate, ladder), keys, seeds, is_fed)
+        return gate, KeyFn(CellKeeper(rules, ladder, reports))
 
 
 class KeyFn(SecondStageFn):

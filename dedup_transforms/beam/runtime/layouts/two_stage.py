@@ -1,4 +1,4 @@
-"""The steps of a layout whose shards are only a gate, and whose keys are in a second stateful step."""
+"""The second stateful step of a layout whose shards are only a gate."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
@@ -7,9 +7,7 @@ import apache_beam as beam
 
 from dedup_transforms.beam.runtime.grouping import group_packs
 from dedup_transforms.beam.runtime.internals import QuickDoFn, pin_transform_id, with_windowing
-from dedup_transforms.beam.runtime.shard_fn import run_shards
 from dedup_transforms.core.shard import names
-from dedup_transforms.core.shard.machine import ShardMachine
 
 
 class SecondStageFn(QuickDoFn):
@@ -19,29 +17,20 @@ class SecondStageFn(QuickDoFn):
         """As `process` would judge all of a key's messages, if the seeds came first."""
         raise NotImplementedError
 
+    def run(self, late: beam.PCollection, on_time: beam.PCollection, in_groups: bool) -> beam.PCollection:
+        """Takes the gate's two outputs, and returns all the judged packs."""
+        on_time.element_type = beam.typehints.KV[bytes, bytes]
+        if in_groups:
+            step = beam.FlatMapTuple(self.judge_group).with_output_types(Any)
+            judged = with_windowing(group_packs(on_time) | self.label >> step, late.windowing)  # for Flatten
+        else:
+            judged = on_time | self.label >> beam.ParDo(self).with_output_types(Any)
+            pin_transform_id(judged)
+        return (late, judged) | names.GATHER_VERDICTS >> beam.Flatten()
+
 
 class LocalState(list[bytes]):
     """Stands in for a bag in `judge_group`."""
 
     add = list.append
     read = list.copy
-
-
-def run_two_stages(
-    packs: beam.PCollection,
-    gate: ShardMachine,
-    second: SecondStageFn,
-    seeds: beam.PCollection | None,
-    is_fed: bool,
-) -> beam.PCollection:
-    late, on_time = run_shards(packs, gate, seeds, is_fed)
-    on_time.element_type = beam.typehints.KV[bytes, bytes]
-    if seeds is not None and gate.ladder is None:
-        # A batch shuffle could put records before their seeds.
-        groups = group_packs(on_time)
-        judged = groups | second.label >> beam.FlatMapTuple(second.judge_group).with_output_types(Any)
-        judged = with_windowing(judged, late.windowing)  # or Flatten warns
-    else:
-        judged = on_time | second.label >> beam.ParDo(second).with_output_types(Any)
-        pin_transform_id(judged)
-    return (late, judged) | names.GATHER_VERDICTS >> beam.Flatten()

@@ -12,7 +12,7 @@ from typing import Final
 import msgspec
 
 from dedup_transforms.core.rules.ledger import rows_from_bytes
-from dedup_transforms.core.rules.rules import LATE, Rules, is_late
+from dedup_transforms.core.rules.rules import LATE, Rules
 from dedup_transforms.core.rules.table import TIME
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.effects import Emit
@@ -20,7 +20,7 @@ from dedup_transforms.core.shard.ladder import TIMER_STEP
 from dedup_transforms.core.shard.log import append, borrow
 from dedup_transforms.core.shard.messages import BucketPack, Pack, encode
 from dedup_transforms.core.shard.state import StepContext
-from dedup_transforms.core.shard.stores import KeyStore, report_late, send_on
+from dedup_transforms.core.shard.stores import KeyStore, find_late, send_on
 
 _decode_start: Final = msgspec.msgpack.Decoder(int).decode
 _START_BYTES: Final = 9
@@ -46,12 +46,10 @@ class BucketGate(KeyStore):
 
     def judge(self, step: StepContext, pack: Pack) -> None:
         times = rows_from_bytes(pack.rows, self.rules)[:, TIME]
-        late = is_late(times, step.horizon, step.header.floor)
-        report_late(step, times[late])
-        if late.all():
+        if find_late(step, times).all():
             step.do(Emit(bytes([LATE]) * len(times), pack.items))
         else:
-            self._pass_on(step, int(times[0]), pack, max(step.horizon, step.header.floor))
+            self._pass_on(step, int(times[0]), pack, step.on_time_from)
 
     def seed(self, step: StepContext, floor: int, pack: Pack) -> None:
         floor = step.header.floor = max(step.header.floor, floor)

@@ -14,6 +14,7 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
+from itertools import compress
 from typing import ClassVar, Final
 
 import msgspec
@@ -22,17 +23,22 @@ from numpy.typing import NDArray
 
 from dedup_transforms.core.micros import NEVER, show_time
 from dedup_transforms.core.rules.ledger import rows_from_bytes
-from dedup_transforms.core.rules.rules import LATE, Rules, is_late
+from dedup_transforms.core.rules.rules import LATE, Rules
 from dedup_transforms.core.rules.table import DIGEST, TIME
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.effects import Emit, Warn
 from dedup_transforms.core.shard.log import append, borrow
 from dedup_transforms.core.shard.messages import KeyPack, Pack, encode
 from dedup_transforms.core.shard.state import ShardHeader, StepContext
-from dedup_transforms.core.shard.stores import KeyStore, report_late, send_on
+from dedup_transforms.core.shard.stores import KeyStore, find_late, send_on
 
 _decode_pin: Final = msgspec.msgpack.Decoder(tuple[int, list[bytes]]).decode
 """The newest time of some keys, and those keys."""
+_BELOW_FLOOR: Final = (
+    "Records from before {floor} go to the late output whatever the watermark says, because their keys may be"
+    " gone. This follows a final watermark before a savepoint (flink stop), a raised allowed_lateness, a"
+    ' lowered resolution or seeds. With layout="per_key", take a savepoint and cancel; do not stop.'
+)
 _PROCESS: Final = secrets.token_hex(4)
 """Tells apart the runs of a pipeline that is built once and started again."""
 
@@ -68,12 +74,13 @@ class Gate(KeyStore):
 
     def judge(self, step: StepContext, pack: Pack) -> None:
         self._cover_missed_runs(step)
-        header = step.header
-        rows = rows_from_bytes(pack.rows, self.rules)
-        late = is_late(rows[:, TIME], step.horizon, header.floor)
-        if late.any():
-            self._turn_away(step, pack, late, rows[late, TIME])
-        self._pass_on(step, pack, np.flatnonzero(~late), max(step.horizon, header.floor))
+        times = rows_from_bytes(pack.rows, self.rules)[:, TIME]
+        if (late := find_late(step, times)).any():
+            if times[late].max() >= step.horizon:
+                step.do(Warn("floor", _BELOW_FLOOR.format(floor=show_time(step.header.floor))))
+            items = list(compress(pack.items, late))
+            step.do(Emit(bytes([LATE]) * len(items), items))
+        self._pass_on(step, pack, np.flatnonzero(~late), step.on_time_from)
 
     def seed(self, step: StepContext, floor: int, pack: Pack) -> None:
         self._cover_missed_runs(step)
@@ -157,17 +164,3 @@ class Gate(KeyStore):
             append(step, part)
         for records in by_key.values():
             records.pinned_until = newest + self.rules.span
-
-    @staticmethod
-    def _turn_away(step: StepContext, pack: Pack, late: NDArray[np.bool_], times: NDArray[np.int64]) -> None:
-        report_late(step, times)
-        if times.max() >= step.horizon:
-            message = (
-                f"Records from before {show_time(step.header.floor)} go to the late output whatever the"
-                " watermark says, because their keys may be gone. This follows a final watermark before a"
-                " savepoint (flink stop), a raised allowed_lateness, a lowered resolution or seeds. With"
-                ' layout="per_key", take a savepoint and cancel; do not stop.'
-            )
-            step.do(Warn("floor", message))
-        items = [pack.items[position] for position in np.flatnonzero(late).tolist()]
-        step.do(Emit(bytes([LATE]) * len(items), items))
