@@ -12,16 +12,14 @@ from typing import Any, Final, NamedTuple, TypeVar
 from dedup_transforms.core.micros import DurationLike
 from dedup_transforms.core.rules.rules import Expiry, check_count
 from dedup_transforms.log import LOGGER
-from dedup_transforms.plain.content.errors import InProgress, StoreError
-from dedup_transforms.plain.content.lease import Lease
-from dedup_transforms.plain.content.store import (
+from dedup_transforms.plain.content.base import (
+    ContentBase,
     Message,
     fingerprint_all,
-    open_store,
     read_batch,
     take_winners,
 )
-from dedup_transforms.plain.ids import Ids
+from dedup_transforms.plain.content.errors import InProgress, StoreError
 
 Result = TypeVar("Result")
 
@@ -36,7 +34,7 @@ class _Call(NamedTuple):
     """Turns the call's new messages into its answer."""
 
 
-class AsyncContentDeduplicator:
+class AsyncContentDeduplicator(ContentBase):
     """`ContentDeduplicator` for one event loop, where concurrent calls share round trips to Redis.
 
     A cancelled call gives its message back. `max_pending` is the most calls that are queued: more wait for
@@ -56,11 +54,16 @@ class AsyncContentDeduplicator:
         max_pending: int = 4096,
     ) -> None:
         check_count(max_pending, "max_pending")
-        self._loop: asyncio.AbstractEventLoop
-        self._ids = Ids(allow_placeholders)
-        self._store = open_store(
-            lifetime, namespace, redis, expiry, clock, allow_eviction, lambda: self._loop
+        super().__init__(
+            lifetime,
+            namespace,
+            redis,
+            expiry=expiry,
+            clock=clock,
+            allow_eviction=allow_eviction,
+            allow_placeholders=allow_placeholders,
         )
+        self._loop: asyncio.AbstractEventLoop
         # One thread, so that giving back waits for a batch whose caller has been cancelled.
         self._thread = None if redis is None else futures.ThreadPoolExecutor(1)
         self._lease_threads = None if redis is None else futures.ThreadPoolExecutor(_LEASE_THREADS)
@@ -73,8 +76,7 @@ class AsyncContentDeduplicator:
     @asynccontextmanager
     async def claim(self, message: Any, lease: DurationLike = "30s") -> AsyncIterator[bool]:
         """As `ContentDeduplicator.claim`. A cancellation frees the message, as an exception does."""
-        self._ids.check_messages([message])
-        held = Lease(self._store, message, lease)
+        held = self._lease(message, lease)
         if held.fingerprint in self._abandoned:
             self._wake()
             raise InProgress("a copy of this message is being given back: have its sender try again")
@@ -102,14 +104,6 @@ class AsyncContentDeduplicator:
     async def forget(self, message: Any) -> None:
         """Lets the next copy of the message through, as a handler that failed should."""
         await self._run(self._store.forget, fingerprint_all([message]))
-
-    def snapshot(self) -> bytes:
-        """The state, for `restore`, where there is no Redis."""
-        return self._store.snapshot()
-
-    def restore(self, data: bytes) -> None:
-        """Takes the state of a snapshot. Damage or other settings raise ValueError, and change nothing."""
-        self._store.restore(data)
 
     async def aclose(self) -> None:
         """Answers the calls that are queued, and closes the connections that were opened for a URL."""
@@ -157,11 +151,13 @@ class AsyncContentDeduplicator:
     async def _enqueue(
         self, messages: list[Any], shape: Callable[[list[Any]], Result]
     ) -> "asyncio.Future[Result]":
-        self._ids.check_messages(messages)
         answer = asyncio.get_running_loop().create_future()
-        await self._queue.put(_Call(messages, fingerprint_all(messages), answer, shape))
+        await self._queue.put(_Call(messages, self._fingerprints(messages), answer, shape))
         self._wake()
         return answer
+
+    def _wait_for(self, reply: Any) -> Any:
+        return asyncio.run_coroutine_threadsafe(reply, self._loop).result()
 
     def _wake(self) -> None:
         if self._worker is None or self._worker.done():

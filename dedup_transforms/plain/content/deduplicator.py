@@ -1,24 +1,21 @@
 """The blocking form."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from dedup_transforms.core.micros import DurationLike
-from dedup_transforms.core.rules.rules import Expiry
-from dedup_transforms.plain.content.errors import StoreError
-from dedup_transforms.plain.content.lease import Lease
-from dedup_transforms.plain.content.store import (
+from dedup_transforms.plain.content.base import (
+    ContentBase,
     Message,
     fingerprint_all,
-    open_store,
     read_batch,
     take_winners,
 )
-from dedup_transforms.plain.ids import Ids
+from dedup_transforms.plain.content.errors import StoreError
 
 
-class ContentDeduplicator:
+class ContentDeduplicator(ContentBase):
     """The first receipt of a message hides its copies for `lifetime`. It is thread-safe.
 
     Args:
@@ -31,20 +28,6 @@ class ContentDeduplicator:
         allow_placeholders: Takes a message such as "NULL" or "NA" for a real one. None and "" never are.
     """
 
-    def __init__(
-        self,
-        lifetime: DurationLike,
-        namespace: str | None = None,
-        redis: Any = None,
-        *,
-        expiry: Expiry = "fixed",
-        clock: Callable[[], float] | None = None,
-        allow_eviction: bool = False,
-        allow_placeholders: bool = False,
-    ) -> None:
-        self._ids = Ids(allow_placeholders)
-        self._store = open_store(lifetime, namespace, redis, expiry, clock, allow_eviction)
-
     @contextmanager
     def claim(self, message: Any, lease: DurationLike = "30s") -> Iterator[bool]:
         """Gives whether the message is new, and marks it only when the block ends normally.
@@ -52,8 +35,7 @@ class ContentDeduplicator:
         A copy that is claimed meanwhile raises InProgress. The lease is renewed while the block runs: if
         this process dies, the message is free after `lease`.
         """
-        self._ids.check_messages([message])
-        held = Lease(self._store, message, lease)
+        held = self._lease(message, lease)
         try:
             yield held.take()
         except BaseException:
@@ -73,14 +55,6 @@ class ContentDeduplicator:
         """Lets the next copy of the message through, as a handler that failed should."""
         self._store.forget(fingerprint_all([message]))
 
-    def snapshot(self) -> bytes:
-        """The state, for `restore`, where there is no Redis."""
-        return self._store.snapshot()
-
-    def restore(self, data: bytes) -> None:
-        """Takes the state of a snapshot. Damage or other settings raise ValueError, and change nothing."""
-        self._store.restore(data)
-
     def close(self) -> None:
         """Closes the connections that were opened for a URL. A client that was passed in stays open."""
         self._store.close()
@@ -92,8 +66,7 @@ class ContentDeduplicator:
         self.close()
 
     def _judge(self, batch: list[Message]) -> list[Message]:
-        self._ids.check_messages(batch)
-        fingerprints = fingerprint_all(batch)
+        fingerprints = self._fingerprints(batch)
         try:
             return take_winners(batch, fingerprints, self._store.mark(fingerprints))
         except StoreError as error:

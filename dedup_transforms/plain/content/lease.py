@@ -1,21 +1,26 @@
 """One `claim` of a message: taken before its handler runs, and then either marked or freed."""
 
 import secrets
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dedup_transforms.core.errors import SettingError
 from dedup_transforms.core.micros import DurationLike, read_duration, show_duration
 from dedup_transforms.log import LOGGER
 from dedup_transforms.plain.content.errors import InProgress, StoreError
-from dedup_transforms.plain.content.store import Store, fingerprint_all
+
+if TYPE_CHECKING:
+    from dedup_transforms.plain.content.receipts import Receipts
+    from dedup_transforms.plain.content.redis_store import RedisStore
+
+Store: TypeAlias = "Receipts | RedisStore"
 
 
 class Lease:
-    def __init__(self, store: Store, message: Any, length: DurationLike) -> None:
+    def __init__(self, store: Store, message: Any, fingerprint: bytes, length: DurationLike) -> None:
         self._length = read_duration(length, "lease")
         if not self._length:
             raise SettingError("$lease must be above zero")
-        (self.fingerprint,) = fingerprint_all([message])
+        self.fingerprint = fingerprint
         self._store = store
         self._message = message
         self._token = secrets.randbits(63)

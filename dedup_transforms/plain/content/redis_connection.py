@@ -1,6 +1,5 @@
 """Sends commands to a Redis server or cluster, through a URL or a user's client, and words its failures."""
 
-import asyncio
 import inspect
 import threading
 import time
@@ -22,9 +21,9 @@ _PASSING: Final = (exceptions.ConnectionError, exceptions.TimeoutError, exceptio
 
 
 class Connection:
-    """`get_loop` gives the loop that an asyncio client belongs to. The methods run in other threads."""
+    """`wait_for` gives the result of an asyncio client's coroutine, whose loop runs in another thread."""
 
-    def __init__(self, server: Any, get_loop: Callable[[], asyncio.AbstractEventLoop] | None) -> None:
+    def __init__(self, server: Any, wait_for: Callable[[Any], Any] | None) -> None:
         self._url = server if isinstance(server, str) else None
         if self._url is not None:
             redis.ConnectionPool.from_url(self._url)  # a wrong URL is refused now, with no connection
@@ -32,10 +31,10 @@ class Connection:
             raise SettingTypeError(
                 "$redis must be a URL or a redis-py client, not $value", value=type(server).__qualname__
             )
-        elif get_loop is None and inspect.iscoroutinefunction(server.execute_command):
+        elif wait_for is None and inspect.iscoroutinefunction(server.execute_command):
             raise TypeError("an asyncio client needs AsyncContentDeduplicator")
         self._client: Any = None if self._url is not None else server
-        self._get_loop = get_loop
+        self._wait_for = wait_for
         self._connecting = threading.Lock()
 
     def is_cluster(self) -> bool:
@@ -46,11 +45,11 @@ class Connection:
 
         def attempt() -> Any:
             try:
-                return self._wait_for(client.execute_command(*command, **options))
+                return self._result(client.execute_command(*command, **options))
             except _DEMOTED:
                 # Open connections stay with the old primary. New ones go where the address now points.
                 if not self.is_cluster():
-                    self._wait_for(client.connection_pool.disconnect(inuse_connections=False))
+                    self._result(client.connection_pool.disconnect(inuse_connections=False))
                 raise
 
         client = self._connect()
@@ -82,10 +81,8 @@ class Connection:
             self._client.close()
             self._client = None
 
-    def _wait_for(self, reply: Any) -> Any:
-        if self._get_loop is not None and inspect.iscoroutine(reply):
-            return asyncio.run_coroutine_threadsafe(reply, self._get_loop()).result()
-        return reply
+    def _result(self, reply: Any) -> Any:
+        return self._wait_for(reply) if self._wait_for and inspect.iscoroutine(reply) else reply
 
     def _connect(self) -> Any:
         with self._connecting:

@@ -18,13 +18,13 @@ from urllib.parse import quote
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
+from dedup_transforms.chore import Chore
 from dedup_transforms.core.rules.rules import Rules
 from dedup_transforms.log import LOGGER
 from dedup_transforms.plain.content import redis_scripts as scripts
-from dedup_transforms.plain.content.chore import Chore
 from dedup_transforms.plain.content.errors import StoreError
+from dedup_transforms.plain.content.receipts import Standing
 from dedup_transforms.plain.content.redis_connection import Connection
-from dedup_transforms.plain.receipts import Standing
 
 _KEYS_PER_SCRIPT: Final = 1000  # Redis does nothing else while a script runs
 _CLUSTER_SHARDS: Final = 16
@@ -56,6 +56,7 @@ class RedisStore:
         self._policy_due = math.inf if allow_eviction else -math.inf
 
     def mark(self, fingerprints: Iterable[bytes]) -> set[bytes]:
+        """Returns those that are new, and remembers them. If it raises, it remembers none."""
         self._begin()
         reservations = []
         for prefix, part in self._split(fingerprints):
@@ -95,6 +96,7 @@ class RedisStore:
         return standing
 
     def mark_leased(self, fingerprint: bytes, token: int) -> bool:
+        """Returns whether the token's lease was still running."""
         return bool(self._end_lease(scripts.MARK_LEASED, self._lease_keys(fingerprint), token))
 
     def free_lease(self, fingerprint: bytes, token: int) -> None:
