@@ -43,30 +43,22 @@ class WriteToSql(beam.PTransform):
     Args:
         url: "sqlite:///events.db" or "postgresql://user@host/database", which needs the "postgres" extra.
         table: The table's name. It is created if it doesn't exist.
-        key: A field name or an `Expression`, a list of them, a function of the record, or `CONTENT`. It is
-            stored as a hash. With `key_columns` it isn't used.
+        key: As for `DeduplicateEvents`. It is stored as a hash. With `key_columns` it isn't used.
         event_time: A field name, an `Expression` or a function. By default, the element's timestamp.
         lifetime: A key may have several rows, at least this far apart in event time.
         parse: Turns an element into the record whose fields are read, such as `json.loads`.
-        value: A function that picks what to store of an element, when there are no `columns`. Bytes and text
-            are stored as they are, and anything else as JSON.
+        value: Picks what to store of an element. Bytes and text are stored as they are, the rest as JSON.
         ignore: Fields to leave out of `CONTENT`. With `order_by`, those in which a resend may differ.
-        time_unit: "s", "ms", "us", "ns", "days", "excel" or "ticks", for an `event_time` that is a number,
-            and its column. With no `event_time` it is for all datetime columns. By default, size decides.
+        time_unit: That of `event_time` and its column. With no `event_time`, of all datetime columns.
         time_format: Likewise, a `strptime` format.
         timezone: The zone of times that name none, in `event_time` and `columns`. By default UTC.
         batch_size: The most rows in one transaction.
-        columns: Typed columns to store in place of the whole record: `{"id": int, "cents": ("after.cents",
-            int)}`. Each is a type, for the field of the column's name, or a field name, `Expression` or
-            function and a type. The types are int, float, Decimal, str, bool, bytes, datetime, date, UUID,
-            and dict for JSON. A missing field is NULL, and a value that doesn't fit goes to `failed`. A
-            datetime's unit or format may follow its type.
+        columns: What to store in place of the whole record: `{"id": int, "cents": ("after.cents", int)}`.
+            The types are int, float, Decimal, str, bool, bytes, datetime, date, UUID, and dict for JSON.
         key_columns: Those of `columns` that are the table's unique key.
-        order_by: The version, as for `KeepLatest`. Only a higher one replaces its key's row, in whatever
-            order they come, and an equal one with other content fails. Versions
-            are kept in the table `<table>_dedup_versions`.
-        delete_when: A field name, an `Expression` such as `Expression("op == 'd'")`, or a function. If it is
-            true of a higher version, the row is removed. It needs `order_by`.
+        order_by: The version, as for `KeepLatest`. Only a higher one replaces its key's row, and an equal
+            one with other content fails. Versions are kept in the table `<table>_dedup_versions`.
+        delete_when: A field name, an `Expression` or a function. If true of a higher version, the row goes.
         allow_placeholders: Take ids such as "NA" or "null" for real ones.
         text_versions: Order versions that are neither numbers nor times by their letters.
         discard: `["failed"]`, if that output is meant to go unread. Otherwise that is an error.
