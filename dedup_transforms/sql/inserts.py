@@ -3,7 +3,8 @@
 import bisect
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
 from itertools import filterfalse
 from operator import itemgetter
@@ -43,10 +44,12 @@ class Inserts:
         check_name(name, "$table must be")
         self.database = database
         self.name = name
+        self.lock = lock_number(name.encode())
+        """Held by whoever creates the table or stores its settings."""
         self.side = SideTable(database, name)
         self._maker = maker
         self._lifetime = maker.settings.rules.lifetime
-        self._has_policies = False
+        self._has_policies = self._was_empty = False
         self._typed = {column.name: column.kind for column in maker.columns}
         self._slots: dict[str, Slot] = {}
         self._key = [column.name for column in maker.columns if column.is_key]
@@ -99,8 +102,8 @@ class Inserts:
         hashed = sorted(((key_hash(row), row) for row in rows), key=itemgetter(0))
         values = [self._values(key, row) for key, row in hashed]
         # No constraint can say "a lifetime apart" on both databases, so a key's writers take turns.
-        locks = [] if self._lifetime is None else sorted({lock_number(key) for key, _ in hashed})
-        with self.database.transaction(locks):
+        locks = [] if self._lifetime is None else [lock_number(key) for key, _ in hashed]
+        with self._transaction(locks):
             if self._lifetime is None:
                 written = self._insert(values)
             else:
@@ -112,6 +115,14 @@ class Inserts:
     def is_unavoidable(self, refusal: Exception, row: SinkRow) -> bool:
         """Whether it is certain that any other row would have been refused as this one was."""
         return self.database.is_unavoidable(refusal, self.name, self._filled)
+
+    @contextmanager
+    def _transaction(self, locks: Sequence[int] = ()) -> Iterator[None]:
+        """An empty table takes any settings, so another writer's first rows may have changed them."""
+        with self.database.transaction(sorted({*locks, *[self.lock] * self._was_empty})):
+            if self._was_empty:
+                self._agree_on_settings()
+            yield
 
     def _create(self) -> None:
         columns = [f"format SMALLINT NOT NULL CHECK (format = {FORMAT})"] * self.has_format
@@ -137,6 +148,7 @@ class Inserts:
                 " key, order_by and lifetime, or another table. If they give the same values, say so:"
                 f" DELETE FROM {quoted(side.name)} WHERE length(key_hash) = 0"
             )
+        self._was_empty = not is_used
         reading = self._maker.continue_from(
             msgspec.json.decode(stored.get(_READING, b"{}")) if is_used else None
         )

@@ -10,12 +10,14 @@ from typing import Any, Final, NamedTuple
 import msgspec
 from xxhash import xxh3_64_digest
 
-from dedup_transforms.core.errors import SettingError, SettingTypeError, as_bad_record, call
+from dedup_transforms.core.errors import Doubtful, SettingError, SettingTypeError, as_bad_record, call
 from dedup_transforms.core.extractor import Extractor
 from dedup_transforms.core.micros import LATEST, NEVER
 from dedup_transforms.core.records.deletes import check_delete_when, is_delete
 from dedup_transforms.core.records.fields import Field
+from dedup_transforms.core.records.json_numbers import has_long_numbers
 from dedup_transforms.core.records.keys import CONTENT
+from dedup_transforms.core.records.older import Edition
 from dedup_transforms.core.records.reading import Function, Selector, check_function, parse_record
 from dedup_transforms.core.records.versions import OrderBy, time_version
 from dedup_transforms.core.settings import Settings
@@ -35,6 +37,8 @@ BY_EVENT_TIME: Final = Order.EVENT_TIME
 Gap = tuple[str, Path]
 """A column, and where in it a change lacks a value."""
 
+_IF_EXACT: Final = """. If this table was written with exact numbers, say so and start again: \
+UPDATE <table>_dedup_versions SET version = '{"exact_numbers":"True"}' WHERE length(key_hash) = 1"""
 _sorted_json: Final = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -77,8 +81,6 @@ class RowMaker:
         check_function(value, "value", 'lambda event: event["body"]')
         if columns is not None and value is not None:
             raise SettingError("give $value (to store one blob) or $columns, not both")
-        if key is None and key_columns is None:
-            raise SettingTypeError("give $key, or $key_columns")
         for setting, given in (("order_by", order_by), ("key_columns", key_columns)):
             if reading.get("lifetime") is not None and given is not None:
                 raise SettingError(f"${setting} keeps one row a key, and $lifetime several: give one of them")
@@ -87,6 +89,7 @@ class RowMaker:
             if order_by is None:
                 raise SettingError("$delete_when needs $order_by, or a replay would bring deleted rows back")
         self._value, self.delete_when = value, delete_when
+        self.allows_text = bool(reading.get("text_versions"))
         self.columns = read_columns(columns, key_columns, reading, order_by is not None)
         self._names = [column.name for column in self.columns] or ["record"]
         if reading.get("event_time") is None and any(column.times for column in self.columns):
@@ -95,6 +98,8 @@ class RowMaker:
         if keyed := sorted((column for column in self.columns if column.is_key), key=lambda each: each.name):
             reading["ignore"] = None if key is CONTENT and order_by is None else reading.get("ignore")
             key = partial(_read_all, keyed)
+        if key is None:
+            raise SettingTypeError("give $key, or $key_columns")
         settings = Settings.of(
             key,
             max_future=None,
@@ -122,14 +127,19 @@ class RowMaker:
         settings = self.settings
         if stored is not None:
             settings = settings.continuing(stored, settings.describe_reading())
-        self._extractor = Extractor(settings)
+        self._extractor, self._rounds = Extractor(settings), settings.edition is Edition.OLDER_ROUNDED
         return settings.describe_reading()
 
     def make(self, element: Any, timestamp: int) -> SinkRow:
         """`timestamp`, in microseconds, stands in for a missing `event_time` setting. Raises BadRecord."""
         parse = self.settings.parse
         record = element if parse is None else parse_record(parse, element)
-        read = self._extractor.read_one(record, LATEST)
+        try:
+            read = self._extractor.read_one(record, LATEST)
+        except Doubtful as error:
+            if self._rounds and has_long_numbers(record):
+                raise Doubtful(error.reason, error.message + _IF_EXACT) from None
+            raise
         time = timestamp if read.time == NEVER else read.time
         deletes = self.delete_when is not None and is_delete(record, self.delete_when)
         values = [column.read(record) if column.is_key or not deletes else None for column in self.columns]

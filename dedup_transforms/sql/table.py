@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Final, TypeVar
 
 from dedup_transforms.core.errors import SettingError, SettingTypeError, brief
-from dedup_transforms.sql.database import FORMAT, Database, lock_number
+from dedup_transforms.sql.database import FORMAT, Database
 from dedup_transforms.sql.inserts import Inserts, Misfit
 from dedup_transforms.sql.rows import SinkRow
 from dedup_transforms.sql.sqlite import Sqlite
@@ -80,7 +80,7 @@ class Table:
     def _write(self, rows: Sequence[SinkRow]) -> dict[int, Exception] | Exception:
         """Returns the errors of the rows that were left out, or writes none and returns the refusal."""
         if not self._is_open:
-            self._check(self._statements.open, [lock_number(self.name.encode())])
+            self._check(self._statements.open, [self._statements.lock])
             self._is_open = True
         try:
             return self._statements.write(rows) if rows else {}

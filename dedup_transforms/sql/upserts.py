@@ -15,11 +15,13 @@ import msgspec
 
 from dedup_transforms.core.errors import brief
 from dedup_transforms.core.records.fields import MISSING
+from dedup_transforms.core.records.versions import encode_part
 from dedup_transforms.sql.database import Values, quoted
 from dedup_transforms.sql.inserts import Inserts, Misfit, key_hash, listed
 from dedup_transforms.sql.rows import Gap, SinkRow
 from dedup_transforms.sql.unavailable import MARK, copy_part
 
+_TEXT_VERSION: Final = encode_part("text")[:1]
 _NO_STAMP: Final = bytes(17)
 _IS_HIGHER: Final = f"held.version < substr(excluded.version, 1, length(excluded.version) - {len(_NO_STAMP)})"
 _AGES: Final = b"a"
@@ -85,7 +87,7 @@ class Upserts(Inserts):
             (key, _NO_STAMP, True) if row.gaps else (key, row.stamp, row.is_delete)
             for key, row in sorted(highest.items())
         ]
-        with self.database.transaction():
+        with self._transaction():
             won = {key: highest[key] for key in self.side.put(offers, _IS_HIGHER) if not highest[key].gaps}
             others = {n: (key, rows[n]) for n, key in enumerate(keys) if won.get(key) is not rows[n]}
             failed, patched = self._settle(others, won) if others else ({}, {})
@@ -152,6 +154,13 @@ class Upserts(Inserts):
                         " send the whole row first, or give the source table REPLICA IDENTITY FULL",
                         "unavailable_value",
                     )
+            elif stamp.startswith(_TEXT_VERSION) and not self._maker.allows_text:
+                failed[index] = Misfit(
+                    "the key's stored version is text, which no number or time can replace. Give"
+                    " text_versions=True (--text-versions), or delete the versions that start with the byte"
+                    f" {_TEXT_VERSION[0]} from {brief(self.side.name)}",
+                    "bad_version",
+                )
             elif row.conflicts_with(stamp):
                 failed[index] = Misfit(
                     "the table has this version of the key with other content: order by something that each"

@@ -1,5 +1,6 @@
 """Tables that the code of earlier releases has written go on catching their retries."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -9,8 +10,9 @@ import pytest
 
 from dedup_transforms.core.records.json_reader import JsonReader
 from dedup_transforms.sql.rows import BY_EVENT_TIME
+from dedup_transforms.sql.writer import SqlWriter
 from tests.released import checkout
-from tests.sql.steps import send, sql
+from tests.sql.steps import send, sql, stored
 
 PROGRAM = """
 import json, sys
@@ -54,6 +56,47 @@ def test_retries_change_nothing(url, table, release):
             given = eval(settings, names) | {"parse": JsonReader().parse}
             assert send(url, table + name, list(map(str.encode, lines)), **given) == failed
         assert sql(url, f"SELECT * FROM {table}{name}") == before
+
+
+def test_a_table_of_the_first_release_hides_its_keys(url, table, tmp_path):
+    records = [{"id": 1, "at": 1714564800}, {"id": "é", "at": "2024-05-01 12:00"}, {"id": 0.1, "at": 0}]
+    settings = {"key": "id", "event_time": "at", "lifetime": "1h"}
+    program = (
+        "import apache_beam as beam, dedup_transforms as old\n"
+        "with beam.Pipeline('FnApiRunner') as pipeline:\n"
+        f"    pipeline | beam.Create({records!a}) | old.WriteToSql({url!r}, {table!r}, **{settings})"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=checkout(tmp_path / "old", "0.1.0"))
+    before = sql(url, f"SELECT * FROM {table}")
+    assert len(before) == 3
+    assert send(url, table, [*records, {"id": 1, "at": 1714568400}], **settings) == {}
+    assert sql(url, f"SELECT * FROM {table} WHERE event_time <> 1714568400000000") == before
+    assert sql(url, f"SELECT count(*) FROM {table}") == [(4,)]
+
+
+def test_a_text_version_that_was_stored_hides_no_change_in_silence(url, table, release):
+    written = {"": ("dict(key='id', order_by='n')", ['{"id": 1, "n": "NULL"}', '{"id": 2, "n": 5}'])}
+    subprocess.run([sys.executable, "-c", PROGRAM, url, table, json.dumps(written)], check=True, cwd=release)
+    changes, settings = [{"id": 1, "n": 6}, {"id": 2, "n": 4}], {"key": "id", "order_by": "n"}
+    assert send(url, table, changes, **settings) == {0: "bad_version"}
+    assert send(url, table, changes, **settings, text_versions=True) == {}
+
+
+def test_a_table_that_had_exact_numbers_says_how_to_go_on_with_them(url, table, release):
+    program = (
+        "from dedup_transforms.kafka.records import parse_exact_json\n"
+        "from types import SimpleNamespace\n"
+        "parse = lambda value: parse_exact_json(SimpleNamespace(value=value))\n"
+        "from dedup_transforms.sql.writer import SqlWriter\n"
+        f"assert not SqlWriter({url!r}, {table!r}, 'id', parse=parse).write([{LONG.encode()}], [0])"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=release)
+    lines, settings = [LONG.encode(), b'{"id": 1.00000000000000000002}'], {"parse": JsonReader().parse}
+    with contextlib.closing(SqlWriter(url, table, "id", **settings)) as writer:
+        _, error = writer.write(lines, [0, 0])[0]
+    sql(url, str(error).rpartition(": ")[2].replace("<table>", table))
+    assert send(url, table, lines, key="id", **settings) == {}
+    assert stored(url, table) == lines
 
 
 def test_a_writer_with_no_right_to_the_side_table_still_inserts(postgres, table):

@@ -195,6 +195,19 @@ def test_other_settings_than_the_rows_were_written_with_are_refused(url, table, 
     SqlWriter(url, table, **then).check()
 
 
+@pytest.mark.parametrize("order_by", [None, "n"])
+def test_writers_that_opened_an_empty_table_must_still_agree(url, table, order_by):
+    one, same, other = (SqlWriter(url, table, key, order_by=order_by) for key in ("id", "id", "cents"))
+    with contextlib.closing(one), contextlib.closing(same), contextlib.closing(other):
+        for writer in (one, same, other):
+            writer.table.open()
+        assert reasons(one, [change(1, 1, 5)]) == {}
+        with pytest.raises(ValueError, match="it was written with"):
+            reasons(other, [change(1, 1, 5)])
+        assert reasons(same, [change(1, 1, 5), change(2, 1, 5)]) == {}
+    assert sql(url, f"SELECT count(*) FROM {table}") == [(2,)]
+
+
 @pytest.mark.parametrize("loss", ["DELETE FROM", "DROP TABLE"])
 def test_a_table_that_was_emptied_behind_its_versions_is_refused(url, table, loss):
     changes = [change(1, 1, 1), change(2, 2, None), change(2, 1, 1)]
