@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.utils.timestamp import Timestamp
@@ -83,6 +84,7 @@ class Job:
 
     def restore(self, rules, shards=None, settings=None):
         """Starts again from the present state. As on Flink, the watermark is lost and no shard is greeted."""
+        rules = replace(rules, keeps_latest=self.layout == "latest")
         self.rules, self.watermark, self.downstream = rules, -math.inf, -math.inf
         self.keys_lag = False  # if set, the watermark reaches the gate and not the step after it
         shards = shards or self.shard_fn.machine.shards
@@ -93,8 +95,6 @@ class Job:
         self.bucket_fn = BucketFn(BucketKeeper(rules, small_page_rows=self.page_rows))
 
     def holder(self, rules):
-        if self.layout == "latest":
-            return LedgerStore(rules)
         if self.layout == "by_time":
             return BucketGate(rules)
         return Gate(rules, always_pins=not self.holds) if self.layout == "per_key" else LedgerStore(rules)

@@ -8,7 +8,9 @@ import apache_beam as beam
 import pytest
 
 from dedup_transforms import DeduplicateEvents
+from dedup_transforms.beam.transforms import batches
 from dedup_transforms.core.micros import SECOND
+from dedup_transforms.core.rules import table
 from dedup_transforms.core.rules.rules import Rules
 from dedup_transforms.core.shard import bags, stores
 from dedup_transforms.core.shard.ladder import Ladder
@@ -17,11 +19,13 @@ from tests.beam.transforms.test_similar import TextJob
 
 LIMIT = 1600
 SCALE = bags.MOST_BYTES // LIMIT
+LARGEST_PACK = batches._MOST_ROWS // SCALE
 
 
 @pytest.fixture(autouse=True)
 def _small_bags(monkeypatch):
     monkeypatch.setattr(bags, "MOST_BYTES", LIMIT)
+    monkeypatch.setattr(table, "_CHUNK", table._CHUNK // SCALE)
     for name in ("_MANY_KEYS", "_LARGE_LOG_BYTES"):
         monkeypatch.setattr(stores, name, getattr(stores, name) // SCALE)
 
@@ -30,10 +34,11 @@ def new_job(layout="sharded", rules=None, **more):
     return Job(layout, rules or Rules(10 * SECOND), Ladder(SECOND, None), 1, random.Random(0), **more)
 
 
-def send(job, keys, seconds=100):
+def send(job, keys, seconds=100, at_once=10_000):
     """Returns the outputs that there were."""
     done = len(job.outputs)
-    job.send([(key, key, seconds * SECOND, 0) for key in keys])
+    for start in range(0, len(keys), at_once):
+        job.send([(key, key, seconds * SECOND, 0) for key in keys[start : start + at_once]])
     return {output for _, output in job.outputs[done:]}
 
 
@@ -52,7 +57,7 @@ def test_twenty_million_keys_turn_over_within_the_limit_after_a_warning(caplog):
     for second in range(60):
         job.advance(second * SECOND)
         assert ("can be sure to restore" in caplog.text) == (second > 16)
-        assert send(job, range(100 * second, 100 * second + 100), second) == {"unique"}
+        assert send(job, range(100 * second, 100 * second + 100), second, LARGEST_PACK) == {"unique"}
         assert largest(job) <= LIMIT
     forget_all_but_state(job)
     assert send(job, range(4000, 6000), 40) == {"duplicates"}
@@ -62,7 +67,7 @@ def test_twenty_million_keys_turn_over_within_the_limit_after_a_warning(caplog):
 
 def test_past_the_limit_the_bags_grow_and_nothing_is_lost():
     job = new_job()
-    assert send(job, range(6000)) == {"unique"}
+    assert send(job, range(6000), at_once=LARGEST_PACK) == {"unique"}
     assert LIMIT < largest(job) < 2 * LIMIT
     forget_all_but_state(job)
     assert send(job, range(6000)) == {"duplicates"}

@@ -298,8 +298,8 @@ def test_added_shards_emit_nothing_and_refuse_the_restore(layout):
 
 def test_a_later_state_format_is_refused():
     job = job_holding("sharded", 1, shards=1)
-    job.shards[0].header.write(json.dumps({"format": 3, "settings": "unknown"}).encode())
-    with pytest.raises(ValueError, match="state format was 3 and is now 2"):
+    job.shards[0].header.write(json.dumps({"format": 4, "settings": "unknown"}).encode())
+    with pytest.raises(ValueError, match="state format was 4 and is now 3"):
         job.advance(200 * SECOND)
 
 

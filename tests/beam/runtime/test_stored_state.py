@@ -7,12 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from dedup_transforms import DeduplicateEvents, KafkaJob, KeepLatest
+from dedup_transforms import DeduplicateEvents, KeepLatest
+from dedup_transforms.core.extractor import Extractor
 from dedup_transforms.core.micros import SECOND
+from dedup_transforms.core.records.json_reader import JsonReader
 from dedup_transforms.core.rules.rules import Rules
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import bags
 from dedup_transforms.core.shard.ladder import Ladder
-from tests.beam.simulator import Job
+from dedup_transforms.core.shard.readings import make_pack, split_reading
+from tests.beam.simulator import FAR, Job
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 RULES = Rules(10 * SECOND, compares=True)
@@ -95,7 +99,6 @@ def test_pinned_keys_open_and_are_released():
         ({"key": len}, "is now a function"),
         ({"key_version": 2}, "key_version was None and is now 2"),
         ({"event_time": "at"}, "event_time was None and is now 'at'"),
-        ({"parse": KafkaJob.parse_exact_json}, "exact_numbers was None and is now True"),
         ({"compare": None}, "compare was"),
         ({"lifetime": "1m"}, "lifetime was None and is now 1m"),
     ],
@@ -140,6 +143,32 @@ def test_latest_versions_open_whole():
 def test_another_order_or_choice_of_record_is_refused(layout, sample, changes, message):
     with pytest.raises(ValueError, match=message):
         restored_job(layout, load(sample), **changes).advance(200 * SECOND)
+
+
+def judge_json(job, value, **settings):
+    """Reads the record as a pipeline's first step does, which can't know who wrote the state."""
+    settings = Settings.of("id", "t", 10, compare="amount", **settings)
+    reading = Extractor(settings, for_any_edition=True).read(JsonReader().read([value]), FAR)
+    ((shard, chosen),) = split_reading(reading, 2, job.rules)
+    job.deliver(shard, make_pack(reading, chosen, [(b"%d" % len(job.outputs), 0, b"")], True))
+    return job.verdicts()[-1]
+
+
+def test_version_3_opens_whole():
+    """The sample saw the ids "a" at 95 s and 1.000000000000000001 at 100 s, with the watermark at 100 s."""
+    job = restored_job("sharded", json.loads((SAMPLES / "sharded-state-v3.json").read_text()))
+    assert judge_json(job, b'{"id":"a","t":95,"amount":1}') == "duplicates"
+    assert judge_json(job, b'{"id":"a","t":95,"amount":2}') == "conflicts"
+    assert judge_json(job, b'{"id":1.000000000000000001,"t":100,"amount":1}') == "duplicates"
+    assert judge_json(job, b'{"id":1.000000000000000002,"t":100,"amount":1}') == "unique"
+    assert judge_json(job, b'{"id":"old","t":80,"amount":1}') == "late"
+
+
+def test_state_that_rounded_numbers_judges_no_record_that_it_would_take_for_another():
+    job = restored_job("sharded", load("sharded"))
+    assert judge_json(job, b'{"id":1.0,"t":100,"amount":1}') == "unique"
+    assert judge_json(job, b'{"id":1.000000000000000001,"t":100,"amount":1}') == "late"
+    assert judge_json(job, b'{"id":1,"t":100,"amount":1,"other":1.000000000000000001}') == "duplicates"
 
 
 def test_the_other_layout_is_refused():
