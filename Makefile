@@ -53,6 +53,7 @@ $(OLDEST_VENV)/.installed: requirements.txt
 bench: $(ENV)
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.[bench]'
 	$(PYTHON) -m benchmarks.transform
+	$(PYTHON) -m benchmarks.reading
 	$(PYTHON) -m benchmarks.scale
 	$(PYTHON) -m benchmarks.files
 	$(PYTHON) -m benchmarks.classes

@@ -56,10 +56,11 @@ def test_a_frame_is_no_message():
 def test_pandas_is_not_imported_to_read_records_or_arrow():
     program = """
 import sys, numpy, pyarrow as pa
-from dedup_transforms.core.records import arrow, arrow_rows, frames, reading
+from dedup_transforms.core.records import arrow_rows, frames
+from tests.core.records.helpers import read_batch
 ids = pa.Array.from_buffers(pa.int64(), 2, [None, pa.py_buffer(numpy.arange(2))])
 batch = arrow_rows.take_rows(pa.RecordBatch.from_arrays([ids], ["id"]), numpy.array([1]))
-print(arrow.read_batch(reading.KeyReader("id"), None, batch, 0).keys, frames.frame_advice(batch))
+print(read_batch(batch, "id").keys, frames.frame_advice(batch))
 print("pandas" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[b'i1'] None\nFalse\n"
