@@ -1,6 +1,8 @@
 """The flags of the `files` command."""
 
 import argparse
+from collections.abc import Sequence
+from functools import partial
 from typing import Final
 
 from dedup_transforms.cli.options import (
@@ -8,13 +10,12 @@ from dedup_transforms.cli.options import (
     add_rule_options,
 )
 from dedup_transforms.core.errors import brief
-from dedup_transforms.core.rules.rules import Verdict
-from dedup_transforms.files.job import INLINE
+from dedup_transforms.files.job import INLINE, LOSSES
+from dedup_transforms.files.tally import OUTPUTS
 from dedup_transforms.formats.detect import FORMATS
 from dedup_transforms.similar.texts import DEFAULT_THRESHOLD, MAX_THRESHOLD
 
 EMBEDDED_RUNNER: Final = "FnApiRunner"
-_FAULTS: Final = tuple(verdict.output for verdict in Verdict if verdict != Verdict.UNIQUE)
 _EXAMPLES: Final = f"""examples:
   Keep the first record of each id:
     dedup-transforms files orders.csv --key id > unique.csv
@@ -40,6 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_rule_options(parser)
     add_keep_options(parser)
+    parser.add_argument(
+        "--delete-when", metavar="EXPR", help="with --keep latest: what marks a delete, as in \"op == 'd'\""
+    )
 
     near = parser.add_argument_group("near-duplicates")
     near.add_argument(
@@ -61,6 +65,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reading.add_argument("--encoding", default="utf-8", help="of the inputs and the outputs (default: utf-8)")
     reading.add_argument("--delimiter", metavar="CHAR", help="a table's separator, if not , ; | or tab")
     reading.add_argument("--no-header", action="store_true", help="a table's columns are numbered from 1")
+    quoting = reading.add_mutually_exclusive_group()
+    quoting.add_argument("--no-quotes", action="store_true", help="in a table, a quote is only a character")
+    quoting.add_argument(
+        "--quotes", action="store_true", help="in TSV, quotes enclose cells, even in a doubt"
+    )
     reading.add_argument("--pattern", metavar="REGEX", help="its named groups are the fields of a log's line")
 
     running = parser.add_argument_group("running")
@@ -68,6 +77,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         metavar="DIR",
         help="a folder for every output (default: unique records to standard output)",
+    )
+    running.add_argument(
+        "--discard",
+        action="extend",
+        type=partial(_read_outputs, LOSSES),
+        default=[],
+        metavar="OUTPUTS",
+        help=f"with no --output, those of {','.join(LOSSES)} whose records may be lost",
     )
     running.add_argument("--state", metavar="FILE", help="survive a crash, and keep the keys for later runs")
     running.add_argument(
@@ -79,7 +96,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     running.add_argument(
         "--fail-on",
         action="extend",
-        type=_read_outputs,
+        type=partial(_read_outputs, OUTPUTS[1:]),
         default=[],
         metavar="OUTPUTS",
         help="finish, then exit 1 if any record went to one of these, such as late,invalid",
@@ -91,9 +108,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _read_outputs(text: str) -> list[str]:
+def _read_outputs(allowed: Sequence[str], text: str) -> list[str]:
     names = [name.strip() for name in text.split(",")]
     for name in names:
-        if name not in _FAULTS:
-            raise argparse.ArgumentTypeError(f"{brief(name)} is none of {', '.join(_FAULTS)}")
+        if name not in allowed:
+            raise argparse.ArgumentTypeError(f"{brief(name)} is none of {', '.join(allowed)}")
     return names

@@ -5,119 +5,83 @@ import codecs
 import logging
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Final
 
 from dedup_transforms.cli.errors import UsageError
 from dedup_transforms.cli.files_flags import EMBEDDED_RUNNER
-from dedup_transforms.cli.options import (
-    keeps_latest,
-    naming_flags,
-    read_max_future,
-    rule_settings,
-)
+from dedup_transforms.cli.options import naming_flags, read_settings
 from dedup_transforms.core.errors import brief
 from dedup_transforms.core.records.expression import Expression, names_read
-from dedup_transforms.core.records.reading import KeyReader
-from dedup_transforms.core.records.versions import VersionReader
-from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, MAX_SHARDS, Rules, check_count
-from dedup_transforms.files.job import INLINE, Job, Timing
-from dedup_transforms.files.packer import make_time_reader
+from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, MAX_SHARDS, check_count
+from dedup_transforms.core.settings import NO_KEY, Settings
+from dedup_transforms.files.job import INLINE, Job
 from dedup_transforms.formats.blocks import ReadOptions
-from dedup_transforms.formats.finding import find_inputs
+from dedup_transforms.formats.finding import find_inputs, natural_order, unread_folders
 from dedup_transforms.formats.streams import STDIN, file_systems, is_remote
 from dedup_transforms.similar.texts import DEFAULT_THRESHOLD, SimilarSet, TextReader
 
-_NO_EFFECT_ON_RESULTS: Final = ("inputs", "output", "state", "runner", "shards", "beam_args", "fail_on")
-# The state holds these apart from a run's flags.
-_STORED_APART: Final = ("exact_numbers", "seen", "keep", "order_by")
-# A run that was stored before these flags lacks them, so they are listed only when given.
-_LATER_FLAGS: Final = ("explain", "records")
+_NO_EFFECT_ON_RESULTS: Final = (
+    *("inputs", "output", "state", "runner", "shards", "beam_args"),
+    *("fail_on", "discard", "exact_numbers"),
+)
+_STORED_APART: Final = ("seen", "keep", "order_by")
 
 
 def make_job(args: argparse.Namespace, beam_args: Sequence[str]) -> Job:
-    if latest := keeps_latest(args):
-        _check_latest(args)
     _check_combinations(args)
     if beam_args and _reads_remote(args):
         from apache_beam.options.pipeline_options import PipelineOptions
 
         file_systems().set_options(PipelineOptions(list(beam_args)))
+    settings = read_settings(args, stamped=False, **({"key": NO_KEY} if args.similar else {}))
+    _check_settings(args, settings)
+    threshold = DEFAULT_THRESHOLD if args.threshold is None else args.threshold
+    shards = DEFAULT_SHARDS if args.shards is None else args.shards
     with naming_flags():
-        keys: KeyReader | TextReader
-        if args.similar is None:
-            settings = rule_settings(args)
-            keys = KeyReader(settings["key"], settings["compare"], settings["ignore"])
-        else:
-            keys = TextReader(args.similar, args.within)
-        compares = bool(args.compare or args.compare_content)
-        rules = Rules.from_settings(
-            args.allowed_lateness, args.lifetime, args.expiry, args.max_keys, compares
-        )
-        threshold = DEFAULT_THRESHOLD if args.threshold is None else args.threshold
-        SimilarSet(rules, threshold)  # refuses a wrong threshold before anything is written
-        shards = DEFAULT_SHARDS if args.shards is None else args.shards
+        texts = TextReader(args.similar, args.within) if args.similar else None
+        SimilarSet(settings.rules, threshold)  # refuses a wrong threshold before anything is written
         check_count(shards, "shards", MAX_SHARDS)
-        max_future = read_max_future(args)
-        timing = None
-        if args.time is not None:
-            spelling = args.time_unit, args.time_format, args.timezone
-            timing = Timing(args.time, *spelling, max_future, args.allowed_lateness is not None)
-            make_time_reader(timing, 0)  # likewise for the time's settings
-        order_by = VersionReader(args.order_by) if args.order_by else None
+        delete_when = None if args.delete_when is None else Expression(args.delete_when)
 
-    required = _required_fields(args)
-    flags = {
-        "--" + name.replace("_", "-"): repr(v)
-        for name, v in vars(args).items()
-        if name not in (*_NO_EFFECT_ON_RESULTS, *_STORED_APART) and (v or name not in _LATER_FLAGS)
-    }
     inputs, seen = find_inputs(args.inputs), find_inputs(args.seen or ())
+    folders = seen.folders | inputs.folders
+    unread = {column for name in inputs.names for column in unread_folders(name, folders)}
+    ignored = [name for name in args.ignore or () if name not in unread]
     return Job(
         inputs=inputs.names,
         seen=seen.names,
-        folders=seen.folders | inputs.folders,
-        keeps_latest=latest,
-        order_by=order_by,
-        explain=args.explain,
-        options=_read_options(args, required),
-        rules=rules,
-        keys=keys,
-        timing=timing,
-        required=required,
+        folders=folders,
+        options=ReadOptions(
+            fields=tuple(
+                names_read(*settings.selectors, args.similar, *args.within or (), delete_when, *ignored)
+            ),
+            whole=settings.fields is None or (delete_when is not None and delete_when.reads_whole),
+            ignore=tuple(args.ignore or ()),
+            format=args.format,
+            encoding=_read_encoding(args.encoding),
+            delimiter=_read_delimiter(args.delimiter) or ("\t" if args.format == "tsv" else None),
+            header=not args.no_header,
+            quotes=args.quotes or (False if args.no_quotes else None),
+            pattern=_check_pattern(args.pattern),
+            records=args.records,
+        ),
+        settings=settings,
+        texts=texts,
         threshold=threshold,
+        delete_when=delete_when,
+        explain=args.explain,
         output=args.output,
+        discard=args.discard,
         state=args.state,
         runner=_choose_runner(args, beam_args),
         shards=shards,
         beam_args=beam_args,
-        flags=flags,
-    )
-
-
-def _required_fields(args: argparse.Namespace) -> list[str]:
-    # An expression of several fields may do without any one of them.
-    needed = [name for part in args.key or () if len(names := names_read(part)) == 1 for name in names]
-    return [*needed, *(args.order_by or ()), *(args.within or ()), *filter(None, [args.similar, args.time])]
-
-
-def _read_options(args: argparse.Namespace, required: Sequence[str]) -> ReadOptions:
-    key = args.key or ()
-    return ReadOptions(
-        fields=tuple(
-            dict.fromkeys([*names_read(*key), *required, *(args.compare or ()), *(args.ignore or ())])
-        ),
-        matched=(*names_read(*key), *(args.within or ()), *(args.compare or ()), *(args.order_by or ())),
-        whole=args.content
-        or args.compare_content
-        or any(isinstance(part, Expression) and part.reads_whole for part in key),
-        ignore=tuple(args.ignore or ()),
-        format=args.format,
-        encoding=_read_encoding(args.encoding),
-        delimiter=_read_delimiter(args.delimiter) or ("\t" if args.format == "tsv" else None),
-        header=not args.no_header,
-        pattern=_check_pattern(args.pattern),
-        exact_numbers=args.exact_numbers,
-        records=args.records,
+        flags={
+            "--" + name.replace("_", "-"): repr(value)
+            for name, value in vars(args).items()
+            if name not in (*_NO_EFFECT_ON_RESULTS, *_STORED_APART)
+        },
     )
 
 
@@ -130,9 +94,9 @@ def _check_combinations(args: argparse.Namespace) -> None:
         value = getattr(args, name.replace("-", "_"))
         return value is not None and value is not False
 
-    for name in ("time", "similar", "output", "state", "pattern", "records"):
+    for name in ("time", "similar", "output", "state", "pattern", "records", "delete_when"):
         if getattr(args, name) == "":
-            raise UsageError(f"--{name} is empty")
+            raise UsageError(f"--{name.replace('_', '-')} is empty")
     needs = {
         **dict.fromkeys(("allowed-lateness", "time-unit", "time-format", "timezone", "max-keys"), "time"),
         **dict.fromkeys(("within", "threshold"), "similar"),
@@ -146,10 +110,14 @@ def _check_combinations(args: argparse.Namespace) -> None:
     for name in ("key", "content", "ignore", "compare", "compare-content", "max-keys"):
         if given(name) and given("similar"):
             raise UsageError(f"--{name} doesn't go with --similar; to compare within groups, give --within")
-    if "conflicts" in args.fail_on and not (given("compare") or given("compare-content")):
-        raise UsageError("--fail-on conflicts needs --compare or --compare-content too")
-    if "superseded" in args.fail_on and args.keep != "latest":
-        raise UsageError("--fail-on superseded needs --keep latest too")
+    if given("similar") and args.keep == "latest":
+        raise UsageError(
+            "--similar doesn't go with --keep latest: near-duplicates have no key to keep one of"
+        )
+    if args.keep == "latest" and not (args.key or args.content):
+        raise UsageError("--keep latest needs --key or --key-expr too")
+    if "" in (args.order_by or ()):
+        raise UsageError("--order-by is empty")
     if given("pattern") and args.format not in (None, "log"):
         raise UsageError(f"--pattern is for plain logs, not --format {args.format}")
     if given("records") and (args.format not in (None, "json") or given("pattern")):
@@ -161,24 +129,39 @@ def _check_combinations(args: argparse.Namespace) -> None:
             raise UsageError(f"--{name} must be on a local or mounted disk")
 
 
-def _check_latest(args: argparse.Namespace) -> None:
-    if args.similar is not None:
-        raise UsageError(
-            "--similar doesn't go with --keep latest: near-duplicates have no key to keep one of"
-        )
-    if not args.key:
-        raise UsageError("--keep latest needs --key or --key-expr too")
-    if "" in (args.order_by or ()):
-        raise UsageError("--order-by is empty")
+def _check_settings(args: argparse.Namespace, settings: Settings) -> None:
+    needs = {
+        "--fail-on conflicts needs --compare or --compare-content": (
+            "conflicts" in args.fail_on,
+            settings.rules.compares,
+        ),
+        "--fail-on superseded needs --keep latest": ("superseded" in args.fail_on, settings.keeps_latest),
+        "--fail-on deleted needs --delete-when": ("deleted" in args.fail_on, args.delete_when),
+        "--delete-when needs --keep latest": (args.delete_when, settings.keeps_latest),
+        # A key's earlier versions are out already, so its delete must be too.
+        "--delete-when on standard input needs --output": (
+            args.delete_when and STDIN in args.inputs,
+            args.output,
+        ),
+    }
+    for message, (is_given, is_met) in needs.items():
+        if is_given and not is_met:
+            raise UsageError(f"{message} too")
+    if not settings.is_by_place:
+        return
     by_place = {
         "standard input": (STDIN in args.inputs, "every record would be the latest as it arrives"),
         "--seen": (args.seen, "every record would be newer than those seen"),
-        "--compare": (args.compare, "no two records would have the same version"),
-        "--compare-content": (args.compare_content, "no two records would have the same version"),
     }
     for name, (is_given, reason) in by_place.items():
-        if is_given and not args.order_by and args.time is None:
+        if is_given:
             raise UsageError(f"--keep latest with {name} needs --order-by or --time, or {reason}")
+    for first, second in pairwise(args.inputs):
+        if first < second and natural_order(first) > natural_order(second):
+            raise UsageError(
+                f"the last row wins, and {first} is before {second}, as a shell sorts them: quote the glob,"
+                " or name them in order. If this is their order, write one of them by another path"
+            )
 
 
 def _choose_runner(args: argparse.Namespace, beam_args: Sequence[str]) -> str:

@@ -1,6 +1,5 @@
 """What the files command says on standard error: progress while it runs, and a summary at the end."""
 
-import re
 import shutil
 import sys
 import time
@@ -8,10 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
 from dedup_transforms.cli.errors import say
-from dedup_transforms.core.records.placeholders import placeholder_warning
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.files.job import Job
-from dedup_transforms.files.tally import Tally
-from dedup_transforms.formats.streams import extension_of
+from dedup_transforms.files.tally import OUTPUTS, Tally, advised_flags
 
 _BAR_WIDTH: Final = 24
 QUIET_SECONDS = 1.0
@@ -20,7 +18,7 @@ _CLEAR_LINE: Final = "\r\x1b[K"
 _REMEDIES: Final = {
     "key": "Name a field that every record has a value in",
     "time": "Check --time, and say how to read it with --time-format or --time-unit",
-    "version": "Give --order-by a field that every record has a number, a time or text in",
+    "version": "Give --order-by a field that every record has a number or a time in",
     "payload": "Check what is compared",
 }
 
@@ -31,23 +29,16 @@ class ProgressBar:
     def __init__(self, job: Job) -> None:
         records_on_screen = job.output is None and sys.stdout.isatty()
         self._draws = sys.stderr.isatty() and not records_on_screen
-        self._is_live = job.is_live
+        self._tells_invalid = job.is_live and (job.output or "invalid" in job.discard)
         self._next_draw = time.monotonic() + QUIET_SECONDS
         self._drawn = False
         self._told: set[str] = set()
 
     def __call__(self, tally: Tally, share: float | None) -> None:
-        if self._is_live:
-            for reason, found in sorted(tally.invalid.items()):
-                self._tell_once(reason, f"{found.place} is invalid: {found.message}")
-            for name, count in tally.placeholders.items():
-                self._tell_once(name, placeholder_warning(name, count))
-            for topic, doubt in tally.doubts.items():
-                self._tell_once(topic, doubt)
-            if tally.rounded:
-                self._tell_once(
-                    "rounded", f"{tally.rounded.place} has a rounded number: {tally.rounded.message}"
-                )
+        for reason in sorted(tally.invalid.keys() - self._told) if self._tells_invalid else ():
+            self._told.add(reason)
+            self.clear()
+            say(f"warning: {tally.invalid[reason].place} is invalid: {tally.invalid[reason].message}")
         if self._draws and time.monotonic() >= self._next_draw:
             self._next_draw, self._drawn = time.monotonic() + _REDRAW_SECONDS, True
             bar = "" if share is None else f"[{'#' * int(share * _BAR_WIDTH):-<{_BAR_WIDTH}}] {share:4.0%}  "
@@ -55,47 +46,40 @@ class ProgressBar:
             line = (bar + done)[: shutil.get_terminal_size().columns - 1]
             print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
 
-    def _tell_once(self, topic: str, warning: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
-            self.clear()
-            say(f"warning: {warning}")
-
     def clear(self) -> None:
         if self._drawn:
             print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
 
 
-def print_summary(tally: Tally, job: Job) -> None:
-    summary = tally.summary(job)
+def print_summary(tally: Tally, settings: Settings) -> None:
+    summary = tally.summary(settings)
     if tally.records and not tally.has_valid:
         reason, found = max(tally.invalid.items(), key=lambda pair: pair[1].count)
         remedy = _REMEDIES.get(reason.rpartition("_")[2], "Check --format and --encoding")
-        say(f"No record is valid. At {found.place}: {found.message}. {remedy}.")
-    for line in _summary_lines(summary, job):
+        ending = "" if "--" in found.message else f" {remedy}."  # or it names its own
+        say(f"No record is valid. At {found.place}: {found.message}.{ending}")
+    for line in _summary_lines(summary, settings):
         say(line)
 
 
-def _summary_lines(summary: Mapping[str, Any], job: Job) -> Iterator[str]:
-    optional = ["conflicts"] * job.rules.compares + ["superseded"] * job.keeps_latest
-    outputs = ["unique", "duplicates", *optional, "late", "invalid"]
+def _summary_lines(summary: Mapping[str, Any], settings: Settings) -> Iterator[str]:
+    possible = (
+        name for name in OUTPUTS if name in summary and (name != "conflicts" or settings.rules.compares)
+    )
+    outputs = sorted(possible, key=["late", "invalid"].count)
     yield f"{summary['records']:,} records: " + ", ".join(f"{summary[name]:,} {name}" for name in outputs)
     if "earliest_time" in summary:
         yield f"Event times run from {summary['earliest_time']} to {summary['latest_time']}."
     if "out_of_order" in summary:
         yield from _histogram("How far out of order records were:", summary["out_of_order"])
-    if "retry_delay" in summary:
         yield from _histogram("How long after the original retries came:", summary["retry_delay"])
-    if "suggested_lateness" in summary:
-        most, every = summary["suggested_lateness"].values()
+        most, every = (advised_flags(summary, share) for share in summary["suggested_lateness"])
         if most == every:
-            yield f"--allowed-lateness {every} would keep all of the records."
+            yield f"{every} would keep all of the records."
         else:
-            yield f"--allowed-lateness {most} would keep 99.9% of the records, and {every} all of them."
-    if job.output is None and summary["late"] + summary["invalid"] + summary["conflicts"]:
-        yield "Only unique records were written: give --output DIR to keep the others too."
-    if job.output and re.fullmatch(r"\.[a-z]+", extension_of(job.output).lower()):
-        yield f"--output {job.output} is a folder, with a file for each output. For one file, use > instead."
+            yield f"{most} would keep 99.9% of the records, and {every} all of them."
+        if summary["late"] and summary["suggested_lifetime"] and settings.rules.lifetime is None:
+            yield "That lifetime is long, as any late record may be a retry. A run with none late can tell."
     yield from (f"warning: {warning}" for warning in summary["warnings"])
 
 

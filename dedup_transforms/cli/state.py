@@ -3,11 +3,11 @@
 import argparse
 import json
 from ast import literal_eval
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import date, datetime
 from functools import reduce
-from itertools import product
+from itertools import compress, product
 from math import prod
 from typing import Any, Final
 from uuid import UUID
@@ -19,11 +19,14 @@ from dedup_transforms.cli.errors import UsageError, naming_files, printable
 from dedup_transforms.core.errors import brief
 from dedup_transforms.core.micros import NEVER, show_time
 from dedup_transforms.core.records.fields import without
-from dedup_transforms.core.records.json_numbers import keep_digits, number_reader
+from dedup_transforms.core.records.json_numbers import read_number
 from dedup_transforms.core.records.keys import encode_key, fingerprint
-from dedup_transforms.core.rules.ledger import make_rows
-from dedup_transforms.core.rules.table import DIGEST, HIGH, LOW, TIME, Rows
-from dedup_transforms.files.held import Held, Section, as_buffer
+from dedup_transforms.core.records.older import Edition
+from dedup_transforms.core.rules.ledger import Ledger
+from dedup_transforms.core.rules.ledgers import new_ledger
+from dedup_transforms.core.rules.rules import Rules
+from dedup_transforms.core.rules.table import HIGH, LOW, TIME, Rows
+from dedup_transforms.files.held import Held
 from dedup_transforms.files.stored import Contents, StoredState
 from dedup_transforms.formats.errors import FileError
 from dedup_transforms.formats.header import plain
@@ -73,7 +76,8 @@ def _show(contents: Contents, held: Held) -> int:
         rows = _marks(contents, held)
         repeats = contents.settings["--lifetime"] != "None"
         lines.append(f"Keys held: {len(np.unique(rows[:, :TIME], axis=0) if repeats else rows):,}")
-    lines.append(f"Watermark: {'none' if held.watermark == NEVER else show_time(held.watermark)}")
+    reached = held.watermark.reached
+    lines.append(f"Watermark: {'none' if reached == NEVER else show_time(reached)}")
     if held.floor != NEVER:
         lines.append(f"Late for good, as keys were let go: times before {show_time(held.floor)}")
     if progress.form.columns:
@@ -90,7 +94,9 @@ def _has(contents: Contents, held: Held, args: argparse.Namespace) -> int:
     rows = _marks(contents, held)
     found = _find(contents, rows, args)
     for key, positions in found.items():
-        time = f", at {show_time(int(rows[positions, TIME].max()))}" if held.watermark != NEVER else ""
+        time = (
+            f", at {show_time(int(rows[positions, TIME].max()))}" if held.watermark.reached != NEVER else ""
+        )
         print(printable(f"held: {key}{time}"))
     return 0 if found else _not_held(held)
 
@@ -108,23 +114,25 @@ def _forget(stored: StoredState, args: argparse.Namespace) -> int:
             f"{' and '.join(found)} are different keys, and each is held: give --as text or --as json"
         )
     [(key, positions)] = found.items()
-    if contents.keeps_latest:
-        gone, parts = as_buffer(rows[positions[0], :TIME]).tobytes(), held.entries
-        held = held._replace(entries=lambda: ([one for one in part if one[0] != gone] for part in parts()))
-    else:
-        held = held._replace(marks=Section.of(as_buffer(np.delete(rows, positions, axis=0))))
-    stored.write(contents, held)
+    ledger, gone = _codec(contents), rows[positions[0], :TIME]
+
+    def others() -> Iterator[bytes]:
+        for marks, versions in map(ledger.decode, held.marks()):
+            kept = (marks[:, :TIME] != gone).any(axis=1)
+            yield ledger.encode(marks[kept], list(compress(versions, kept)))
+
+    stored.write(contents, held._replace(marks=others))
     print(printable(f"forgotten: {key}. Its next record is emitted, unless it is late"))
     return 0
 
 
 def _abandon(stored: StoredState) -> int:
-    phase = stored.read()[0].progress.phase
-    if phase == "finished":
+    progress = stored.read()[0].progress
+    if progress.phase == "finished":
         raise UsageError(f"{stored.name} holds no unfinished run")
-    if phase == "publishing":
+    if progress.phase == "publishing":
         raise UsageError("the run's results may be out already: finish it, by giving its command again")
-    stored.abandon()
+    stored.abandon(progress)
     print(
         "The unfinished run was abandoned. Discard its .partial outputs: their records will be judged again"
     )
@@ -137,14 +145,18 @@ def _not_held(held: Held) -> int:
     return 1
 
 
-def _marks(contents: Contents, held: Held) -> Rows:
-    if "--similar" in contents.settings:
+def _codec(contents: Contents) -> Ledger:
+    """An empty ledger of the kind that wrote the marks."""
+    settings = contents.settings
+    if "--similar" in settings:
         raise UsageError("a state of --similar holds no keys, only signatures of texts")
-    if contents.keeps_latest:
-        parts = (make_rows(b"".join(e[0] for e in part), [e[1] for e in part]) for part in held.entries())
-        return np.concatenate([make_rows(b"", []), *parts])
-    width = DIGEST + (contents.settings["--compare"] != "None")
-    return np.frombuffer(held.marks.whole(), "<i8").reshape(-1, width)
+    return new_ledger(Rules(compares=settings["--compare"] != "None", keeps_latest="--keep" in settings))
+
+
+def _marks(contents: Contents, held: Held) -> Rows:
+    decode = _codec(contents).decode
+    parts = [decode(part)[0][:, : TIME + 1] for part in held.marks()]
+    return np.concatenate([np.empty((0, TIME + 1), np.int64), *parts])
 
 
 def _find(contents: Contents, rows: Rows, args: argparse.Namespace) -> dict[str, NDArray[np.intp]]:
@@ -169,7 +181,7 @@ def _find(contents: Contents, rows: Rows, args: argparse.Namespace) -> dict[str,
 def _meanings(word: str, kind: str | None, contents: Contents) -> list[Any]:
     meanings: list[Any] = [] if kind == "json" else [word]
     if kind != "text":
-        read_float = number_reader(keep_digits if "--exact-numbers" in contents.settings else float)
+        read_float = float if Edition.of(contents.settings) is Edition.OLDER_ROUNDED else read_number
         try:
             meanings.append(json.loads(word, parse_float=read_float))
         except (ValueError, RecursionError):

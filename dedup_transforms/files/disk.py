@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk is noticed, and spoils nothing."""
 
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +18,7 @@ def partial_of(path: Path) -> Path:
 
 
 def draft_of(path: Path) -> Path:
-    return path.with_name(path.name + ".new")
+    return path.with_name(path.name + ".dedup.new")  # a plain ".new" may be a file of the user's
 
 
 @contextmanager
@@ -32,12 +33,16 @@ def writing(name: object) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A crash leaves either the old file or the whole new one."""
-    draft = draft_of(path)
+def replacing(path: Path, like: Path | None = None) -> Iterator[IO[bytes]]:
+    """A crash leaves either the old file or the whole new one, which has the mode of the old, or `like`'s."""
+    draft, like = draft_of(path), like or path
     with writing(path):
         try:
             with draft.open("wb") as file:
+                if like.exists():
+                    with suppress(PermissionError):  # the mode's meaning depends on the group
+                        shutil.chown(draft, group=like.stat().st_gid)
+                    shutil.copymode(like, draft)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

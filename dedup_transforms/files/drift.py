@@ -6,13 +6,10 @@ from typing import Any, Final
 
 import msgspec
 
-from dedup_transforms.core.errors import BadRecord
+from dedup_transforms.core.errors import BadRecord, brief
 from dedup_transforms.core.records.fields import members
-from dedup_transforms.core.records.keys import CONTENT
-from dedup_transforms.core.records.reading import KeyReader
-from dedup_transforms.core.settings import Settings
 from dedup_transforms.files.job import Job
-from dedup_transforms.formats.blocks import Fields, Layout
+from dedup_transforms.formats.blocks import FRACTIONS, INTEGERS, Fields, Layout
 from dedup_transforms.formats.errors import FileError
 from dedup_transforms.formats.header import show_names
 
@@ -31,9 +28,11 @@ class KeyForm(msgspec.Struct):
     """For each part of the key, the kinds of value that it has had."""
     nested: dict[str, list[str]] = {}
     """With --content, the members of each record inside a schema's columns, by its dotted path."""
+    types: dict[str, str] = {}
+    """With --content, the kind of each value in a schema, by its dotted path."""
 
     def admit_columns(self, job: Job, name: str, layout: Layout) -> None:
-        if not layout.columns or not isinstance(job.keys, KeyReader) or job.keys.key is not CONTENT:
+        if not layout.columns or not job.is_by_content:
             return
         columns = _compared(job, layout.columns)
         _refuse_change(name, columns if self.columns is None else self.columns, columns)
@@ -41,15 +40,26 @@ class KeyForm(msgspec.Struct):
         for path, names in layout.nested_columns().items():
             columns = _compared(job, [f"{path}.{member}" for member in names])
             _refuse_change(name, self.nested.setdefault(path, columns), columns)
+        kinds = layout.column_kinds()
+        for path in _compared(job, list(kinds)):
+            known, found = self.types.setdefault(path, kinds[path]), kinds[path]
+            if known == INTEGERS and found in FRACTIONS:  # 7 and 7.0 are the same
+                self.types[path] = found
+            elif found != known and not (found == INTEGERS and known in FRACTIONS):
+                raise FileError(
+                    f"the column {brief(path)} of {name} holds {found}, and held {known} in the records that"
+                    " are remembered. With --content, old rows would be emitted again. Give it the same"
+                    " type, or start anew with --key, and the earlier outputs as --seen"
+                )
 
     def admit_kinds(self, job: Job, name: str, layout: Layout, fields: Fields) -> None:
         """Goes by an input's first records, so a stray value among them is no move."""
-        if not isinstance(job.keys, KeyReader):
+        if job.settings.keys is None:
             return
-        key_of, by_content, rows = Settings(job.keys).key_of, job.keys.key is CONTENT, []
+        key_of, by_content, rows = job.settings.key_of, job.is_by_content, []
         for position in range(min(len(fields), _SAMPLE_RECORDS)):
             with suppress(BadRecord):
-                job.keys.read_key(record := fields.record(position))
+                job.settings.keys.read_key(record := fields.record(position))
                 rows.append(
                     [self._content_kinds(job, layout, record)] if by_content else _kinds(key_of(record))
                 )

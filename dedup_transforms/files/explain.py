@@ -1,12 +1,13 @@
-"""For --explain: the record that each duplicate or conflict repeats."""
+"""For --explain: the record that each duplicate, conflict or superseded record lost to."""
 
+from collections.abc import Iterable, Iterator
 from typing import Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dedup_transforms.core.rules.ledger import Verdicts
-from dedup_transforms.core.rules.rules import DUPLICATES, LATE, UNIQUE, Mark, Rules
+from dedup_transforms.core.rules.ledger import Ledger, Verdicts, rows_to_bytes
+from dedup_transforms.core.rules.rules import DUPLICATES, LATE, UNIQUE, Mark
 from dedup_transforms.core.rules.table import DIGEST, MarkTable, Rows, prefixes
 
 _WIDTH: Final = DIGEST + 2
@@ -25,14 +26,15 @@ class Original(NamedTuple):
 class Places:
     """The ledger's marks once more, each with a digest and the place of the record that was emitted."""
 
-    def __init__(self, rules: Rules, marks: Rows, stored: bytes | memoryview) -> None:
-        self._rules = rules
-        self._table = MarkTable(_WIDTH, rules.lifetime)
-        rows = np.frombuffer(stored, "<i8").reshape(-1, _WIDTH)
-        self._table.add(rows if len(rows) else _widened(marks, _EARLIER_RUN))
+    def __init__(self, ledger: Ledger, stored: Iterable[bytes]) -> None:
+        self._rules = ledger.rules
+        self._table = MarkTable(_WIDTH, ledger.rules.lifetime)
+        self._table.add(np.frombuffer(b"".join(stored), "<i8").reshape(-1, _WIDTH))
+        for part in () if len(self._table) else ledger.parts():
+            self._table.add(_widened(ledger.decode(part)[0], _EARLIER_RUN))
 
-    def rows(self) -> Rows:
-        return self._table.rows()
+    def parts(self) -> Iterator[bytes]:
+        return map(rows_to_bytes, self._table.parts())
 
     def forget(self, floor: int) -> None:
         self._table.take_until(max(floor - self._rules.span, -_PLACES))
@@ -60,8 +62,8 @@ class Places:
             if verdict != UNIQUE:
                 held_time, label = self._matched(marks, time, digest if verdict == DUPLICATES else None)
                 originals.append(Original(*divmod(label % _PLACES, _LINES), held_time))
-            elif self._rules.lifetime is None:
-                marks = []
+            elif self._rules.lifetime is None:  # a newer version may have an earlier time
+                marks, time = [], max([time, *(mark[0] for mark in marks)])
             held[high, low] = self._rules.decide(marks, time, label, in_place=True)[1]
         kept = [(*key, time, *divmod(label, _PLACES)) for key, marks in held.items() for time, label in marks]
         self._table.add(np.concatenate([rows[~contested], np.array(kept, np.int64).reshape(-1, _WIDTH)]))
@@ -69,7 +71,7 @@ class Places:
 
     def _matched(self, marks: list[Mark], time: int, digest: int | None) -> Mark:
         """The nearest mark that the record matches, and if it can, one with the same payload."""
-        matching = self._rules.matching(marks, time)
+        matching = self._rules.matching(marks, time) or [(time, _EARLIER_RUN)]
         return min(matching, key=lambda mark: (mark[1] // _PLACES != digest, abs(mark[0] - time)))
 
 

@@ -2,20 +2,22 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Final
 
-from dedup_transforms.core.micros import NEVER
+from dedup_transforms.core.errors import BadRecord, brief
+from dedup_transforms.core.records.fields import MISSING, get_field
 from dedup_transforms.files.drift import KeyForm
 from dedup_transforms.files.job import Job
+from dedup_transforms.files.merging import merge_by_rank, with_ranks
 from dedup_transforms.files.packer import Packer
-from dedup_transforms.files.packs import FilePack, merge_by_time
-from dedup_transforms.formats.blocks import Block, Layout, Reader
+from dedup_transforms.files.packs import FilePack
+from dedup_transforms.formats.blocks import Block, Fields, Layout, Reader
 from dedup_transforms.formats.detect import open_reader
 from dedup_transforms.formats.errors import FileError
-from dedup_transforms.formats.finding import unread_folders
+from dedup_transforms.formats.finding import differing_folders
 from dedup_transforms.formats.header import show_names
 from dedup_transforms.formats.streams import open_raw, size_of
 
@@ -28,12 +30,18 @@ class Inputs:
     """`positions` says how many records of each input have been judged already."""
 
     def __init__(
-        self, job: Job, names: Sequence[str], positions: Sequence[int], absent: Sequence[str], now: int
+        self,
+        job: Job,
+        names: Sequence[str],
+        positions: Sequence[int],
+        absent: Sequence[str],
+        now: int,
+        seeds: bool = False,
     ) -> None:
         self.notes: list[str] = []
         self.layout = Layout(".jsonl", "empty")
         self._job, self._names, self._positions = job, names, list(positions)
-        self.packer = Packer(job, names, absent, now)
+        self.packer = Packer(job, names, absent, now, seeds)
         self._merges = job.has_horizon and len(names) > 1
         self._chunk_bytes = min(CHUNK_BYTES, max(CHUNK_BYTES // max(len(names), 1), _FEWEST_CHUNK_BYTES))
         self._sizes = [size_of(name) for name in names]
@@ -61,19 +69,27 @@ class Inputs:
                 "the inputs' columns differ, or come from folders, so the outputs are not the inputs byte for"
                 f" byte. They have every column, matched by name: {show_names(self.layout.columns)}"
             )
-        self.notes += unread_folders(self._names, self._job.folders)
         return self.layout
 
-    def hold_to(self, form: KeyForm | None) -> None:
-        """Refuses inputs whose keys are made of other things than `form` says, and teaches it the rest."""
-        if form is None or not self._names or not self._layouts:
+    def check(self, form: KeyForm | None) -> None:
+        """Refuses inputs whose keys would be wrong, or unlike those of `form`, and teaches it the rest."""
+        job = self._job
+        unread = differing_folders(job.inputs, job.folders) if job.is_by_content else []
+        unread = [column for column in unread if column not in job.options.ignore]
+        if not self._names or not self._layouts or not (form or unread):
             return
-        odd = (name for name, one in self._layouts.items() if sorted(one.columns) != form.columns)
-        form.admit_columns(self._job, next(odd, self._names[0]), self.layout)
+        if form:
+            odd = (name for name, one in self._layouts.items() if sorted(one.columns) != form.columns)
+            form.admit_columns(job, next(odd, self._names[0]), self.layout)
         for source, name in enumerate(self._names):
             file, reader = self._kept.get(source) or self._open(name)
             if first := next(reader.blocks, None):
-                form.admit_kinds(self._job, name, self.layout, self._adopt(reader, first).parse())
+                fields = self._adopt(reader, first).parse()
+                _refuse_unread(
+                    name, fields, [column for column in unread if column not in self.layout.columns]
+                )
+                if form:
+                    form.admit_kinds(job, name, self.layout, fields)
             if source not in self._kept:
                 file.close()
             elif first:
@@ -81,7 +97,9 @@ class Inputs:
 
     def __iter__(self) -> Iterator[FilePack]:
         each = [self._packs(source) for source in range(len(self._names))]
-        return merge_by_time(each, self.layout) if self._merges else (pack for one in each for pack in one)
+        if not self._merges:
+            return chain(*each)
+        return merge_by_rank([with_ranks(packs, self._job.rules.lateness) for packs in each], self.layout)
 
     def share_read(self) -> float | None:
         if self._total_bytes is None:
@@ -117,15 +135,24 @@ class Inputs:
         if reader.layout != self._layouts.get(name):
             raise FileError(f"{name} has changed since the run started")
         skip, counted = self._positions[source], 0
-        any_valid = skip > 0
         for block in reader.blocks:
             if self._total_bytes:
                 self._bytes_read += file.tell() - counted
                 counted = file.tell()
             if skip < len(block.lines):
-                pack = self.packer.read(source, self._adopt(reader, block), any_valid)
-                any_valid = any_valid or bool((pack.times != NEVER).any())
-                yield pack.part(skip)
+                yield self.packer.read(source, self._adopt(reader, block)).part(skip)
             skip = max(skip - len(block.lines), 0)
         self._bytes_read += (self._sizes[source] or 0) - counted
         file.close()
+
+
+def _refuse_unread(name: str, fields: Fields, columns: Sequence[str]) -> None:
+    for column in columns:
+        with suppress(BadRecord):
+            if get_field(fields.first_record(), column) is not MISSING:
+                continue
+        raise FileError(
+            f"the inputs are in folders with different values of {brief(column)}, which {name} lacks, so"
+            " --content would take different records for the same. For Parquet and tables, give the folder"
+            f" above them as the input. If it tells no records apart, give --ignore {column}"
+        )

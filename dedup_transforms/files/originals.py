@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dedup_transforms.core.micros import NEVER
-from dedup_transforms.core.rules.ledger import Verdicts, rows_to_bytes
+from dedup_transforms.core.rules.ledger import Ledger, Times, Verdicts, rows_to_bytes
 from dedup_transforms.core.rules.rules import LATE, UNIQUE
 from dedup_transforms.core.rules.table import HIGH, TIME, Rows
+from dedup_transforms.files.advice import Retries
 from dedup_transforms.files.disk import writing
 
 _EMITTED: Final = 1
@@ -28,34 +28,32 @@ class Originals:
     can wait in a temporary file.
     """
 
-    def __init__(self, stored: Iterable[bytes | memoryview]) -> None:
+    def __init__(self, stored: Iterable[bytes] = ()) -> None:
         self._file = _Spool()
         for part in stored:
             self._file.add(np.frombuffer(part, "<i8").reshape(-1, _WIDTH))
-        self._repeats: list[NDArray[np.int64]] = []
-        self._arrivals: list[NDArray[np.int64]] = []
+        self._repeats: list[Times] = []
 
-    def __iter__(self) -> Iterator[bytes]:
+    def parts(self) -> Iterator[bytes]:
         return iter(self._file)
 
-    def add(self, judged: Rows, verdicts: Verdicts, watermarks: NDArray[np.int64]) -> None:
+    def add(self, judged: Rows, verdicts: Verdicts, watermarks: Times) -> None:
         on_time = verdicts != LATE
         repeats = on_time & (verdicts != UNIQUE)
         rows = judged[:, :_WIDTH].copy()
         rows[:, _EMITTED] = np.where(repeats, NEVER, rows[:, TIME])
         self._file.add(rows.compress(on_time, axis=0))
-        self._repeats.append(rows[repeats, HIGH])
-        self._arrivals.append(np.maximum(watermarks, rows[:, TIME])[repeats])
+        times = rows[repeats, TIME]
+        self._repeats.append(np.stack([rows[repeats, HIGH], times, np.maximum(watermarks[repeats], times)]))
 
-    def take_delays(self, oldest_held: int) -> NDArray[np.int64]:
-        """Returns the delays of the retries added since the last call, and lets go of older keys."""
-        arrivals = np.concatenate([np.empty(0, np.int64), *self._arrivals])
+    def take_retries(self, ledger: Ledger) -> Retries:
+        """Those added since the last call. It lets go of the keys that the ledger has."""
+        halves, times, arrivals = np.concatenate([np.empty((3, 0), np.int64), *self._repeats], axis=1)
         # Hash buckets pick out the repeated keys, and a few others that do no harm.
         buckets = np.zeros(1 << (16 * len(arrivals)).bit_length(), np.bool_)
-        for halves in self._repeats:
-            buckets[halves & (len(buckets) - 1)] = True
-        self._repeats, self._arrivals = [], []
-        oldest_held = max(oldest_held, NEVER)
+        buckets[halves & (len(buckets) - 1)] = True
+        self._repeats = []
+        oldest_held = max(ledger.floor - ledger.rules.span + 1, NEVER)
         parts, self._file = self._file, _Spool()
         involved = []
         for part in parts:
@@ -63,11 +61,11 @@ class Originals:
             chosen = buckets[rows[:, HIGH] & (len(buckets) - 1)]
             involved.append(rows.compress(chosen, axis=0))
             self._file.add(rows.compress(~chosen & (rows[:, TIME] >= oldest_held), axis=0))
-        if len(arrivals):
-            merged, emitted = _match_up(np.concatenate(involved))
-            self._file.add(merged.compress(merged[:, TIME] >= oldest_held, axis=0))
-            arrivals -= emitted
-        return arrivals
+        if not len(times):
+            return Retries(times, times, ledger.floor != NEVER)
+        merged, emitted = _match_up(np.concatenate(involved))
+        self._file.add(merged.compress(merged[:, TIME] >= oldest_held, axis=0))
+        return Retries(arrivals - emitted, times - emitted, ledger.floor != NEVER)
 
 
 class _Spool:
@@ -87,7 +85,7 @@ class _Spool:
             yield part
 
 
-def _match_up(rows: Rows) -> tuple[Rows, NDArray[np.int64]]:
+def _match_up(rows: Rows) -> tuple[Rows, Times]:
     """Returns one row a key, and for each repeat in turn the time of its key's last emitted record."""
     order = rows[:, HIGH].argsort(kind="stable")
     by_key = rows.take(order, axis=0)

@@ -2,26 +2,27 @@
 
 import os
 import shlex
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from dedup_transforms.core.records.keys import KEY_ENCODING_VERSION
 from dedup_transforms.core.snapshot import check_settings
 from dedup_transforms.files.disk import measure
+from dedup_transforms.files.folder import SUMMARY
 from dedup_transforms.files.held import Held
 from dedup_transforms.files.job import Job
-from dedup_transforms.files.outputs import SUMMARY
 from dedup_transforms.files.sink import Extent
 from dedup_transforms.files.stored import Contents, RunProgress, StoredState
 from dedup_transforms.files.tally import Tally
+from dedup_transforms.files.watermark import Watermark
 from dedup_transforms.formats.errors import FileError
 from dedup_transforms.formats.streams import is_remote, open_raw, size_of
 
 
 def fresh_progress(job: Job, names: Sequence[str], now: int) -> RunProgress:
-    tally = Tally([0] * len(names), [0] * len(job.verdicts))
-    return RunProgress(list(names), now, tally, list(job.options.fields), seen=list(job.seen))
+    tally, positions = Tally([0] * len(job.verdicts)), [0] * len(names)
+    fields, seen = list(job.options.fields), list(job.seen)
+    return RunProgress(list(names), now, tally, positions, fields, seen=seen, before=".dedup.before")
 
 
 class StateFile:
@@ -32,7 +33,6 @@ class StateFile:
         assert job.output is not None
         self._job = job
         self._stored = StoredState(job.state)
-        self._settings = {**job.describe(), "key encoding": str(KEY_ENCODING_VERSION)}
         self._output = self._stored_name(job.output)
         self._inputs: dict[str, Extent] = {}
         self._seen: dict[str, Extent] = {}
@@ -41,11 +41,12 @@ class StateFile:
     def locked(self) -> AbstractContextManager[None]:
         return self._stored.locked()
 
-    def load(self, now: int) -> tuple[RunProgress, Held]:
-        """Returns the run to carry on with, which is a new one if the last has finished."""
-        saved, held = self._stored.read() if self._stored.path.exists() else (None, Held())
+    def load(self, now: int) -> tuple[Job, RunProgress, Held]:
+        """The job as this state reads it, and the run to carry on with: a new one if the last finished."""
+        saved, held = self._stored.read() if self._stored.path.exists() else (None, Held(Watermark()))
         if saved:
-            self._check(saved.settings, self._settings)
+            with self._naming_state():
+                self._job = self._job.continuing(saved.settings)
         last = saved.progress if saved else None
         unfinished = last is not None and last.phase != "finished"
         judged = saved.inputs if saved else {}
@@ -71,10 +72,16 @@ class StateFile:
                     f"--state {self._job.state} holds an unfinished run that began without --seen {seen[0]}."
                     f" Finish it without{self._or_abandon(last)}"
                 )
-            return last, held
-        if last and has_results and not seen and (last.inputs, last.output) == (inputs, self._output):
-            self._check(last.flags, dict(self._job.flags), "this run has finished already, and ")
-            return last, held
+            return self._job, last, held
+        if (
+            last
+            and has_results
+            and not seen
+            and (sorted(last.inputs), last.output) == (sorted(inputs), self._output)
+        ):
+            with self._naming_state("this run has finished already, and "):
+                check_settings(_given(last.flags), _given(self._job.flags))
+            return self._job, last, held
         if has_results:
             raise FileError(
                 f"{self._job.output} holds an earlier run's results, which --state would never"
@@ -84,6 +91,9 @@ class StateFile:
         progress = fresh_progress(self._job, names, now)
         progress.inputs, progress.output, progress.flags = inputs, self._output, dict(self._job.flags)
         progress.seen, progress.form = seen, last.form if last else progress.form
+        if last and last.flags.get("--delete-when") == self._job.flags.get("--delete-when"):
+            met = set(self._job.sparse_fields).difference(last.absent)  # so they are not misspelt
+            progress.absent = [field for field in progress.absent if field not in met]
         if skipped := len(inputs) - len(names):
             first = next(name for name, at in zip(self._job.inputs, inputs, strict=True) if at in judged)
             others = f" and {skipped - 1} more" if skipped > 1 else ""
@@ -94,15 +104,15 @@ class StateFile:
             if saved and self._stored_name(name) in saved.seen
         ]
         self._is_first_commit = True
-        return progress, held
+        return self._job, progress, held
 
     def commit(self, progress: RunProgress, held: Held) -> None:
         if self._is_first_commit:
-            self._stored.keep_as_before()
+            self._stored.keep_as_before(progress)
             self._is_first_commit = False
-        self._stored.write(Contents(self._settings, self._inputs, progress, self._seen), held)
+        self._stored.write(Contents(self._job.describe(), self._inputs, progress, self._seen), held)
         if progress.phase == "finished":
-            self._stored.before.unlink(missing_ok=True)
+            self._stored.before(progress).unlink(missing_ok=True)
 
     def _new_seeds(self, taken: dict[str, Extent]) -> list[str]:
         """Each applies once, or it would undo a `forget` and renew a lifetime that goes by the clock."""
@@ -110,15 +120,16 @@ class StateFile:
         self._seen = taken | {self._stored_name(name): extent for name, extent in extents.items()}
         return [name for name, extent in extents.items() if taken.get(self._stored_name(name)) != extent]
 
-    def _check(self, stored: dict[str, str], current: dict[str, str], lead: str = "") -> None:
+    @contextmanager
+    def _naming_state(self, lead: str = "") -> Iterator[None]:
         try:
-            check_settings(stored, current)
+            yield
         except ValueError as error:
             raise FileError(f"--state {self._job.state}: {lead}{error}") from error
 
     def _check_same_run(self, last: RunProgress, inputs: list[str]) -> None:
-        was = {"INPUT": repr(last.inputs), "--output": repr(last.output), **last.flags}
-        now = {"INPUT": repr(inputs), "--output": repr(self._output), **self._job.flags}
+        was = {"INPUT": repr(sorted(last.inputs)), "--output": repr(last.output), **_given(last.flags)}
+        now = {"INPUT": repr(sorted(inputs)), "--output": repr(self._output), **_given(self._job.flags)}
         if changes := [f"{name} was {was.get(name)}" for name in now | was if was.get(name) != now.get(name)]:
             raise FileError(
                 f"--state {self._job.state} holds an unfinished run in which {' and '.join(changes)}."
@@ -134,6 +145,11 @@ class StateFile:
         if is_remote(name):
             return name
         return os.path.relpath(os.path.realpath(name), self._stored.path.parent)
+
+
+def _given(flags: Mapping[str, str]) -> dict[str, str]:
+    """A run that an earlier release began lacks the later flags."""
+    return {flag: value for flag, value in flags.items() if value not in ("None", "False")}
 
 
 def _measure_input(name: str) -> Extent:

@@ -5,28 +5,25 @@ import os
 import shutil
 import struct
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import IO, Final, Literal
 
 import msgspec
 from xxhash import xxh3_64
 
-from dedup_transforms.core.rules.latest import Entry, decode_entries, encode_entries
 from dedup_transforms.core.snapshot import seal, unseal
 from dedup_transforms.files.disk import measure, replacing, sync_folder, writing
 from dedup_transforms.files.drift import KeyForm
-from dedup_transforms.files.held import Held, Section
+from dedup_transforms.files.held import Held, Parts
 from dedup_transforms.files.sink import Extent
 from dedup_transforms.files.tally import Tally
+from dedup_transforms.files.watermark import Watermark
 from dedup_transforms.formats.errors import FileError
 
 _KIND: Final = "files --state"
-_VERSION: Final = 2
-_LATEST_VERSION: Final = 3
-"""That of a state of --keep latest."""
+_VERSION: Final = 4
 _LENGTH: Final = struct.Struct("<Q")
 _CHECKSUM_BYTES: Final = 8
 _PART_BYTES: Final = 96 << 13  # a whole number of rows, of three integers or four
@@ -39,6 +36,8 @@ class RunProgress(msgspec.Struct):
     """The inputs that no earlier run judged, as they were given."""
     now: int
     tally: Tally
+    positions: list[int]
+    """How many records of each input have been judged."""
     absent: list[str]
     """The fields that no record has had so far."""
     phase: Literal["reading", "publishing", "finished"] = "reading"
@@ -50,6 +49,8 @@ class RunProgress(msgspec.Struct):
     """The inputs of --seen that no earlier run took in, as they were given."""
     form: KeyForm = msgspec.field(default_factory=KeyForm)
     """That of this run's keys and of all earlier ones."""
+    before: str = ".before"
+    """The suffix of the copy that `abandon` goes back to."""
 
 
 class Contents(msgspec.Struct):
@@ -58,24 +59,18 @@ class Contents(msgspec.Struct):
     progress: RunProgress
     seen: dict[str, Extent] = {}
 
-    @property
-    def keeps_latest(self) -> bool:
-        return "--keep" in self.settings
-
 
 class _Head(Contents, kw_only=True):
     watermark: int
     floor: int
-    marks_bytes: int
-    places_bytes: int = 0
-    arrivals: int | msgspec.UnsetType = msgspec.UNSET
+    leaps: list[int] = []
+    arrivals: int = 0
 
 
 class StoredState:
     def __init__(self, name: str) -> None:
         self.name = name
         self.path = Path(os.path.realpath(name))
-        self.before = self.path.with_name(self.path.name + ".before")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -99,77 +94,90 @@ class StoredState:
             file.seek(0)
             envelope = file.read(len(_envelope(_VERSION)))
             try:
-                if not is_whole or envelope not in map(_envelope, range(1, _LATEST_VERSION + 1)):
-                    unseal(_KIND, _LATEST_VERSION, envelope + file.read())  # which names the fault
-                head = msgspec.convert(json.loads(file.readline()), _Head, str_keys=True)
+                if not is_whole or envelope not in map(_envelope, range(1, _VERSION + 1)):
+                    unseal(_KIND, _VERSION, envelope + file.read())  # which names the fault
+                members = json.loads(file.readline())
+                members["progress"].setdefault("positions", members["progress"]["tally"].get("positions"))
+                head = msgspec.convert(members, _Head, str_keys=True)
             except ValueError as error:
                 raise FileError(f"--state {self.name}: {error}") from error
-            marks = _Span(file, head.marks_bytes)
-            places = file.read(head.places_bytes)
-            rest = _Span(file, end - file.tell())
-        contents = Contents(head.settings, head.inputs, head.progress, head.seen)
-        if contents.keeps_latest:
-            return contents, Held(
-                head.watermark, head.floor, entries=rest.entries, arrivals=head.arrivals or 0
-            )
-        section = Section(head.marks_bytes, marks.__iter__)
-        return contents, Held(head.watermark, head.floor, section, rest, places)
+            if envelope == _envelope(_VERSION):
+                sections = [_framed(file, end) for _ in range(3)]
+            elif envelope == _envelope(3):
+                sections = [_framed(file, end)]
+            else:
+                sections = [_unframed(file, members.get(size, 0)) for size in ("marks_bytes", "places_bytes")]
+                sections.append(_unframed(file, end - file.tell()))
+        held = Held(Watermark(head.watermark, head.leaps), head.floor, head.arrivals, *sections)
+        return Contents(head.settings, head.inputs, head.progress, head.seen), held
 
     def write(self, contents: Contents, held: Held) -> None:
         """Writes a part at a time: joining them would copy every key."""
         head = _Head(
             **msgspec.structs.asdict(contents),
-            watermark=held.watermark,
+            watermark=held.watermark.reached,
+            leaps=held.watermark.leaps,
             floor=held.floor,
-            marks_bytes=held.marks.size,
-            places_bytes=len(held.places),
-            arrivals=held.arrivals if contents.keeps_latest else msgspec.UNSET,
+            arrivals=held.arrivals,
         )
-        line = json.dumps(msgspec.to_builtins(head)).encode() + b"\n"
-        start = [_envelope(_LATEST_VERSION if contents.keeps_latest else _VERSION), line]
-        entries = (_LENGTH.pack(len(part)) + part for part in map(encode_entries, held.entries()))
         checksum = xxh3_64()
         with replacing(self.path) as file:
-            for part in chain(start, held.marks.parts(), [held.places], held.originals, entries):
-                checksum.update(part)
-                file.write(part)
+
+            def put(*pieces: bytes) -> None:
+                for piece in pieces:
+                    checksum.update(piece)
+                    file.write(piece)
+
+            put(_envelope(_VERSION), json.dumps(msgspec.to_builtins(head)).encode(), b"\n")
+            for section in (held.marks, held.places, held.originals):
+                for part in filter(None, section()):
+                    put(_LENGTH.pack(len(part)), part)
+                put(_LENGTH.pack(0))
             file.write(checksum.digest())
 
-    def keep_as_before(self) -> None:
+    def before(self, progress: RunProgress) -> Path:
+        return self.path.with_name(self.path.name + progress.before)
+
+    def keep_as_before(self, progress: RunProgress) -> None:
         """Notes what `abandon` goes back to."""
         if not self.path.exists():
-            self.before.unlink(missing_ok=True)
+            self.before(progress).unlink(missing_ok=True)
             return
-        with self.path.open("rb") as earlier, replacing(self.before) as copy:
+        with self.path.open("rb") as earlier, replacing(self.before(progress), like=self.path) as copy:
             shutil.copyfileobj(earlier, copy)
 
-    def abandon(self) -> None:
+    def abandon(self, progress: RunProgress) -> None:
         with writing(self.name):
-            if self.before.exists():
-                self.before.replace(self.path)
+            if self.before(progress).exists():
+                self.before(progress).replace(self.path)
             else:
                 self.path.unlink()
         sync_folder(self.path.parent)
 
 
-class _Span:
-    """Passes over a file's next bytes. They can be read later, even once a commit has replaced the file."""
+def _framed(file: IO[bytes], end: int) -> Parts:
+    spans = []
+    while file.tell() < end and (size := _LENGTH.unpack(file.read(_LENGTH.size))[0]):
+        spans.append((file.seek(size, os.SEEK_CUR) - size, size))
+    return _read_later(file, spans)
 
-    def __init__(self, file: IO[bytes], size: int) -> None:
-        self._start, self._stop = file.tell(), file.seek(size, os.SEEK_CUR)
-        self._descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self._descriptor)
 
-    def __iter__(self) -> Iterator[bytes]:
-        for start in range(self._start, self._stop, _PART_BYTES):
-            yield os.pread(self._descriptor, min(_PART_BYTES, self._stop - start), start)
+def _unframed(file: IO[bytes], size: int) -> Parts:
+    stop = file.seek(size, os.SEEK_CUR)
+    return _read_later(
+        file, [(at, min(_PART_BYTES, stop - at)) for at in range(stop - size, stop, _PART_BYTES)]
+    )
 
-    def entries(self) -> Iterator[list[Entry]]:
-        start = self._start
-        while start < self._stop:
-            [size] = _LENGTH.unpack(os.pread(self._descriptor, _LENGTH.size, start))
-            yield decode_entries(os.pread(self._descriptor, size, start + _LENGTH.size))
-            start += _LENGTH.size + size
+
+def _read_later(file: IO[bytes], spans: list[tuple[int, int]]) -> Parts:
+    """Even once a commit has replaced the file."""
+    descriptor = os.dup(file.fileno())
+
+    def parts() -> Iterable[bytes]:
+        return (os.pread(descriptor, size, start) for start, size in spans)
+
+    weakref.finalize(parts, os.close, descriptor)
+    return parts
 
 
 def _envelope(version: int) -> bytes:

@@ -16,6 +16,8 @@ from dedup_transforms.core.errors import brief
 from dedup_transforms.core.micros import number_micros
 from dedup_transforms.core.records.far_times import Timestamp
 from dedup_transforms.formats.blocks import (
+    FRACTIONS,
+    INTEGERS,
     Block,
     Fields,
     Layout,
@@ -31,6 +33,12 @@ from dedup_transforms.formats.header import show_names
 _PRIMITIVES: Final = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
 _METADATA: Final = {"type": "map", "values": "bytes"}
 _MAGIC: Final = b"Obj\x01"
+_KINDS: Final = {
+    **dict.fromkeys(("int", "long"), INTEGERS),
+    **dict(zip(("double", "float", "decimal"), FRACTIONS, strict=True)),
+    **dict.fromkeys(("string", "bytes", "fixed", "enum"), "text"),
+    **{"timestamp": "times", "date": "dates", "time": "times of day", "boolean": "booleans", "uuid": "UUIDs"},
+}
 _TIME_UNITS: Final = {"date": "days", "timestamp-millis": "ms", "timestamp-micros": "us"}
 
 
@@ -170,6 +178,14 @@ class _AvroLayout(Layout):
             path if counts[path] == 1 else f"{path}.{kind['name']}": [each["name"] for each in kind["fields"]]
             for path, kind in records
         }
+
+    def column_kinds(self) -> dict[str, str]:
+        found: dict[str, set[str]] = {}
+        for path, kind in _types_in(self.schema):
+            name = str(kind.get("logicalType", kind["type"]) if isinstance(kind, dict) else kind)
+            if own := _KINDS.get(name.removeprefix("lenient-").removeprefix("local-").partition("-")[0]):
+                found.setdefault(path, set()).add(own)
+        return {path: kinds.pop() for path, kinds in found.items() if len(kinds) == 1}
 
     def render(self, records: Records) -> bytes:
         return _encode("long", len(records)) + _encode("bytes", b"".join(records.tolist())) + self.marker

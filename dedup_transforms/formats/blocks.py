@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, Any, ClassVar, NamedTuple, Protocol
+from typing import IO, Any, ClassVar, Final, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dedup_transforms.core.errors import BadRecord
-from dedup_transforms.core.records.columns import Reading, read_columns
 from dedup_transforms.core.records.fields import MISSING, Field, get_field
-from dedup_transforms.core.records.reading import EventTimeReader, KeyReader
+from dedup_transforms.core.records.parsed import Column, Parsed, Values
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.formats.lines import Lines
 from dedup_transforms.formats.streams import TOO_LONG, Overlong, Text, split_lines
 
@@ -19,14 +19,15 @@ Records = Any
 """Records as they are stored: `Lines`, a NumPy array of bytes, or an Arrow batch. All have slices."""
 Folders = tuple[tuple[str, str | None], ...]
 """The name and the value of each name=value folder that a file is in."""
+INTEGERS: Final = "integers"
+FRACTIONS: Final = ("floats", "short floats", "decimals")
+"""Kinds of column whose 0.1 differ."""
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     fields: tuple[str, ...] = ()
     """Every field that a flag names."""
-    matched: tuple[str, ...] = ()
-    """Those of them whose values are matched against other records'."""
     whole: bool = False
     """Whether the other fields are needed too."""
     ignore: tuple[str, ...] = ()
@@ -39,43 +40,27 @@ class ReadOptions:
     splits_doubts: bool = False
     """For state that was written so: in such a doubt the first line is invalid, and the others are rows."""
     pattern: str | None = None
-    exact_numbers: bool = False
     records: str | None = None
     folders: Folders = ()
 
 
-class Fields:
-    """A block's records as values to read fields from. One that can't be parsed is a BadRecord."""
+class Fields(Values):
+    """A block's records as values to read fields from."""
 
-    def __init__(self, values: Sequence[Any]) -> None:
-        self.values = values
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def record(self, position: int) -> Any:
-        value = self.values[position]
-        if isinstance(value, BadRecord):
-            raise value
-        return value
-
-    def column(self, name: Field) -> list[Any] | None:
+    def column(self, name: Field) -> Column | None:
         return [MISSING if type(value) is BadRecord else get_field(value, name) for value in self.values]
 
     def has(self, name: Field) -> bool:
         """True for a format that has checked the names against its header, schema or pattern."""
         return True
 
-    def rounded(self) -> list[int]:
-        """The positions of the records in which a number that is matched was rounded as it was parsed."""
-        return []
-
     def first_record(self) -> Any:
         """With all of its fields, for a message that lists them."""
         return self.record(0)
 
-    def read(self, keys: KeyReader, time_reader: EventTimeReader | None, now: int) -> Reading:
-        return read_columns(keys, time_reader, len(self), self.column, self.record, now)
+    def parsed(self, settings: Settings) -> Parsed:
+        """For the extractor."""
+        return self
 
 
 class Block(NamedTuple):
@@ -115,6 +100,10 @@ class Layout:
 
     def nested_columns(self) -> dict[str, list[str]]:
         """The members of each record inside a column, by its dotted path."""
+        return {}
+
+    def column_kinds(self) -> dict[str, str]:
+        """By dotted path, where a schema tells. Equal values of two kinds are different content."""
         return {}
 
     def widened(self, other: "Layout") -> "Layout":

@@ -2,12 +2,12 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Final, NamedTuple, NoReturn
 from urllib.parse import unquote
 
-from dedup_transforms.core.errors import brief
 from dedup_transforms.formats.blocks import Folders
 from dedup_transforms.formats.errors import FileError
 from dedup_transforms.formats.streams import STDIN, file_systems, is_remote
@@ -41,21 +41,26 @@ def find_inputs(patterns: Iterable[str]) -> Found:
                 raise FileError(f"{pattern} matches only folders: name them, or the folder above them")
         if not names:
             raise FileError(f"{pattern}: no such file")
-        found.names.extend(sorted(names))
+        found.names.extend(sorted(names, key=natural_order))
     if STDIN in found.names and len(found.names) > 1:
         raise FileError("standard input (-) can't be mixed with other inputs")
     return found
 
 
-def unread_folders(names: Sequence[str], read: Mapping[str, Folders]) -> list[str]:
-    """A warning for each name=value folder that differs among the files, and is not read as a column."""
-    each = [dict(pair for pair in _columns(name) if pair not in read.get(name, ())) for name in names]
-    return [
-        f"the inputs are in folders with different values of {brief(column)}, which was not read as a column."
-        " If it tells their records apart, give the folder above them as the input"
-        for column in dict.fromkeys(column for columns in each for column in columns)
-        if len({columns.get(column) for columns in each}) > 1
-    ]
+def natural_order(name: str) -> tuple[str, str]:
+    """Puts day9 before day10."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(40), name), name
+
+
+def unread_folders(name: str, read: Mapping[str, Folders]) -> dict[str, str | None]:
+    """The name=value folders of a file that are not read as columns."""
+    return dict(pair for pair in _columns(name) if pair not in read.get(name, ()))
+
+
+def differing_folders(names: Sequence[str], read: Mapping[str, Folders]) -> list[str]:
+    each = [unread_folders(name, read) for name in names]
+    named = dict.fromkeys(column for columns in each for column in columns)
+    return [column for column in named if len({columns.get(column) for columns in each}) > 1]
 
 
 def _files_below(folder: str) -> Iterator[str]:

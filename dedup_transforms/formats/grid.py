@@ -12,9 +12,8 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from dedup_transforms.core.records.columns import Column, Reading, read_columns
 from dedup_transforms.core.records.fields import Field
-from dedup_transforms.core.records.reading import EventTimeReader, KeyReader
+from dedup_transforms.core.records.parsed import Column
 from dedup_transforms.core.records.spans import Spans
 from dedup_transforms.formats.header import CsvHeader
 from dedup_transforms.formats.lines import Lines, is_utf8
@@ -40,13 +39,6 @@ class Grid(Cells):
     def __len__(self) -> int:
         return len(self.lines)
 
-    def column(self, name: Field) -> list[Any] | None:
-        values = self._bulk_column(name)
-        return values.tolist() if isinstance(values, Spans) else super().column(name)
-
-    def read(self, keys: KeyReader, time_reader: EventTimeReader | None, now: int) -> Reading:
-        return read_columns(keys, time_reader, len(self), self._bulk_column, self.record, now)
-
     def has_row(self, pick: Callable[[int, Spans], NDArray[np.intp]]) -> bool:
         """Whether some row has all its cells picked. `pick` is given a column's number, and cells of it."""
         rows = pick(0, self._cells(0))
@@ -56,7 +48,7 @@ class Grid(Cells):
             rows = rows[pick(at, self._cells(at).take(rows))]
         return bool(len(rows))
 
-    def _bulk_column(self, name: Field) -> Column | None:
+    def column(self, name: Field) -> Column | None:
         cells, escapes = self._cells(self._names.index(str(name))), self._escapes
         if len(escapes) and (escapes.searchsorted(cells.starts) != escapes.searchsorted(cells.ends)).any():
             return super().column(name)

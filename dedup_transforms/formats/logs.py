@@ -34,7 +34,8 @@ def read_log(text: Text, options: ReadOptions) -> Reader:
                 f"{text.name} is read as a plain log, and has no field {brief(name)}:"
                 f" give a --pattern with the group (?P<{name}>...), or another --format"
             )
-    parse = partial(_parse_line, pattern, options.ignore) if options.pattern or options.fields else line_text
+    ignore = tuple(name for name in options.ignore if name in options.fields)  # the others are folders
+    parse = partial(_parse_line, pattern, ignore) if options.pattern or options.fields else line_text
 
     def refuse_pretty_json(data: bytes) -> None:
         """Its lines repeat from one record to the next, and would be dropped from all but the first."""

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -16,14 +17,14 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from dedup_transforms.core.errors import brief
-from dedup_transforms.core.records.arrow import has_column, read_batch, read_rows
+from dedup_transforms.core.records.arrow import ArrowRows, has_column, read_rows
 from dedup_transforms.core.records.arrow_rows import take_rows
-from dedup_transforms.core.records.columns import Reading
-from dedup_transforms.core.records.fields import Field
-from dedup_transforms.core.records.reading import EventTimeReader, KeyReader
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.formats.archives import COMPRESSED
 from dedup_transforms.formats.background import Background, read_ahead
 from dedup_transforms.formats.blocks import (
+    FRACTIONS,
+    INTEGERS,
     Block,
     Converter,
     Fields,
@@ -36,6 +37,16 @@ from dedup_transforms.formats.blocks import (
 from dedup_transforms.formats.errors import FileError
 from dedup_transforms.formats.header import show_names
 
+_KINDS: Final = {
+    "u?int": INTEGERS,
+    **dict(zip(("double", "float|halffloat", "decimal"), FRACTIONS, strict=True)),
+    r"(large_|fixed_size_)?(string|binary)": "text",
+    "timestamp": "times",
+    "date": "dates",
+    "time": "times of day",
+    "duration": "durations",
+    "bool": "booleans",
+}
 _ROW_GROUP_BYTES: Final = 16 << 20
 _MOST_BATCH_ROWS: Final = 16_384
 _WORST_BATCH_CHUNKS: Final = 16
@@ -165,11 +176,16 @@ class _ParquetFields(Fields):
     def __len__(self) -> int:
         return len(self._batch)
 
-    def column(self, name: Field) -> None:
-        """A cell may be unreadable, so each is left to the one-at-a-time readers."""
+    def parsed(self, settings: Settings) -> ArrowRows:
+        return ArrowRows(self._batch, settings)
 
-    def read(self, keys: KeyReader, time_reader: EventTimeReader | None, now: int) -> Reading:
-        return read_batch(keys, time_reader, self._batch, now)
+
+def _kind_of(kind: Any) -> str | None:
+    if pa.types.is_dictionary(kind):
+        return _kind_of(kind.value_type)
+    if pa.types.is_nested(kind) or pa.types.is_null(kind):
+        return None
+    return next((name for pattern, name in _KINDS.items() if re.match(pattern, str(kind))), str(kind))
 
 
 def _types_in(kind: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -198,6 +214,9 @@ class _ParquetLayout(Layout):
     def nested_columns(self) -> dict[str, list[str]]:
         kinds = _types_in(pa.struct(self.schema))
         return {path: [f.name for f in kind] for path, kind in kinds if path and pa.types.is_struct(kind)}
+
+    def column_kinds(self) -> dict[str, str]:
+        return {path: name for path, kind in _types_in(pa.struct(self.schema)) if (name := _kind_of(kind))}
 
     def widened(self, other: Layout) -> Layout:
         assert isinstance(other, _ParquetLayout)

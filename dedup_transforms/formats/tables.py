@@ -10,6 +10,7 @@ from typing import Any
 
 from dedup_transforms.core.errors import brief
 from dedup_transforms.core.records.fields import MISSING, Field
+from dedup_transforms.core.records.parsed import Column
 from dedup_transforms.formats.blocks import Block, Fields, Layout, text_block
 from dedup_transforms.formats.errors import FileError
 
@@ -22,7 +23,7 @@ class Cells(Fields):
     def record(self, position: int) -> Any:
         return dict(zip(self._names, super().record(position), strict=True))
 
-    def column(self, name: Field) -> list[Any] | None:
+    def column(self, name: Field) -> Column | None:
         at = self._names.index(str(name))
         return [cells[at] if type(cells) is list else MISSING for cells in self.values]
 

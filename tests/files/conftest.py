@@ -61,13 +61,13 @@ def dedup(capfd):
     """Runs the command to its end, inline unless told otherwise, into a new folder."""
     serial = itertools.count()
 
-    def call(words, runner="", output=None):
+    def call(words, runner="", output=None, status=0):
         folder = Path(output or f"out{next(serial)}")
-        status = main(["files", *shlex.split(words), *runner.split(), "--output", str(folder)])
+        ended = main(["files", *shlex.split(words), *runner.split(), "--output", str(folder)])
         printed, said = capfd.readouterr()
-        assert (status, printed) == (0, ""), said
+        assert (ended, printed) == (status, ""), said
         result = Result(folder, said)
-        others = result.summary["conflicts"] + result.summary.get("superseded", 0)
+        others = sum(result.summary.get(name, 0) for name in ("conflicts", "superseded", "deleted"))
         assert sum(result.counts) + others == result.summary["records"]
         return result
 

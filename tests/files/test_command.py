@@ -19,6 +19,7 @@ BY_TIME = "--key id --time t --allowed-lateness"
 
 def test_the_sample_on_beam_with_no_log_noise():
     words = ["--key", "payment_id", "--time", "created_at", "--allowed-lateness", "1m"]
+    words += ["--discard", "late,invalid"]
     done = subprocess.run(
         [*COMMAND, SAMPLE, *words, "--direct_num_workers", "2"], capture_output=True, check=True
     )
@@ -75,7 +76,6 @@ def test_content_ignore_and_compare(dedup):
         result = dedup(f"a.jsonl --key id {words}", output="out")
         assert (result.counts, result["conflicts.jsonl"]) == ((1, 1, 0, 0), jsonl({"id": 1, "v": 2}))
     assert "conflicts.jsonl" not in contents(dedup("a.jsonl --key id", output="out").folder)
-    assert "no record has the field 'w'" in dedup("a.jsonl --key id --compare w").said
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
@@ -121,6 +121,13 @@ def test_similar_texts_by_event_time(dedup):
         ("a.csv --key id --records r --format csv", "--records is for"),
         ("a.csv --key nope", "no column 'nope'; its columns are 'id', 't'"),
         ("a.csv --key id --compare nope", "no column 'nope'"),
+        ("a.jsonl --key id --compare cent", "no record has the field 'cent'"),
+        ("a.jsonl --key id --keep latest --delete-when gone", "no record has the field 'gone'"),
+        ("a.jsonl --key id --delete-when t", "--delete-when needs --keep latest"),
+        ("a.jsonl --key id --text-versions", "--text-versions says how to read --order-by"),
+        ("a.jsonl --key id --discard duplicates", "none of late, invalid, conflicts"),
+        ("a.jsonl --key id --seen '*.jsonl'", "the input a.jsonl is also among --seen"),
+        ("./a.jsonl --key id --seen a.jsonl", "is also among --seen"),
         ("a.jsonl --key ID", "no record has the field 'ID'; a.jsonl line 1 has 'id', 't'"),
         ("a.jsonl --key id --time when --allowed-lateness 1s", "no record has the field 'when'"),
         ("a.jsonl a.csv --key id", "can't share an output"),
@@ -165,7 +172,7 @@ def test_refusals_name_the_cause(refusal, words, cause):
 
 
 def test_a_key_that_is_always_null_is_present(dedup):
-    assert dedup(f"{write('a.jsonl', timed((None, 1)))} --key id").counts == (0, 0, 0, 1)
+    assert dedup(f"{write('a.jsonl', timed((None, 1)))} --key id", status=2).counts == (0, 0, 0, 1)
 
 
 def test_an_input_is_never_overwritten(dedup, refusal):

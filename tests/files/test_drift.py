@@ -65,6 +65,28 @@ def test_content_that_is_the_same_in_json_and_a_table(dedup, order):
     assert dedup(f"{second} {CONTENT}").counts == (0, 1, 0, 0)
 
 
+@pytest.mark.parametrize(
+    ("later", "is_same"),
+    [
+        (pa.array([7], pa.int8()), True),
+        (pa.array([7.0]), True),
+        (pa.array(["7"]), False),
+        (pa.array([True]), False),
+    ],
+)
+@pytest.mark.parametrize(
+    "wrap", [lambda cells: cells, lambda cells: pa.StructArray.from_arrays([cells], ["n"])]
+)
+def test_a_parquet_column_keeps_its_kind(dedup, refusal, wrap, later, is_same):
+    for name, cells in (("a.parquet", pa.array([7])), ("b.parquet", later)):
+        pq.write_table(pa.table({"id": ["p"], "v": wrap(cells)}), name)
+    dedup("a.parquet --content --state s")
+    if is_same:
+        assert dedup("b.parquet --content --state s").counts == (0, 1, 0, 0)
+    else:
+        assert "and held integers" in refusal("b.parquet --content --state s")
+
+
 def test_json_may_have_other_members_from_day_to_day(dedup):
     dedup(write("a.jsonl", '{"id": "7"}') + f" {CONTENT}")
     assert dedup(write("b.jsonl", '{"shop": "x"}') + f" {CONTENT}").counts == (1, 0, 0, 0)

@@ -41,8 +41,9 @@ def test_a_folder_s_names_are_columns(dedup, refusal):
     for words in ("--content", "--key shop"):
         assert unique_rows(dedup(f"parquet {words}")) == [{"n": 1, "shop": "007"}, {"n": 1, "shop": "a/b"}]
         assert dedup(f"csv {words}")["unique.csv"] == b"n,shop\n1,007\n1,a/b\n"
-    by_glob = dedup("'parquet/*/*' --content")
-    assert (by_glob.counts, "values of 'shop'" in by_glob.said) == ((1, 1, 0, 0), True)
+    for kind in ("parquet", "csv", "jsonl"):
+        assert "different values of 'shop'" in refusal(f"'{kind}/*/*' --content")
+        assert dedup(f"'{kind}/*/*' --content --ignore shop").counts == (1, 1, 0, 0)
     assert "name=value folders" in refusal("jsonl --content")
 
 
@@ -108,7 +109,7 @@ def test_schemas_that_can_t_be_unified(refusal):
 
 def test_the_summary_says_what_may_surprise(dedup):
     table = write("a.csv", "id,t\np,soon\n")
-    first_line = dedup(f"{table} --key id --time t --allowed-lateness 0").said.splitlines()[0]
+    first_line = dedup(f"{table} --key id --time t --allowed-lateness 0", status=2).said.splitlines()[0]
     assert first_line.startswith("No record is valid. At a.csv line 2")
     assert "--time-format" in first_line
     assert "clean.csv is a folder" in dedup("a.csv --key id", output="clean.csv").said
@@ -143,9 +144,9 @@ def test_folders_that_would_be_misread(dedup, refusal):
     for shop in "ab":
         os.makedirs(f"t/shop={shop}/day=1")
         write(f"t/shop={shop}/day=1/0.csv", "n\n1\n")
-    said = dedup("t/shop=a t/shop=b --content").said
+    said = refusal("t/shop=a t/shop=b --content")
     assert ("values of 'shop'" in said, "values of 'day'" in said) == (True, False)
-    assert "values of" not in dedup("t --content").said
+    assert dedup("t --content").counts == (2, 0, 0, 0)
     assert "matches only folders" in refusal("'t/*' --content")
     os.mkdir("t/_delta_log")
     assert "_delta_log says which files count" in refusal("t --content")

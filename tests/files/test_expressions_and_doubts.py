@@ -49,14 +49,13 @@ def test_state_compares_the_text(dedup, refusal):
     assert dedup(f"b.jsonl {BY_TILL} --state s").counts == (0, 1, 0, 0)
 
 
-def test_placeholders_are_counted_and_named(dedup, sizes):
-    sizes(64)
-    write("a.jsonl", jsonl(*({"id": key} for key in ["N/A", {}, "\t", "x"] * 20), {"id": "null"}))
+def test_placeholders_are_invalid_unless_allowed(dedup):
+    write("a.jsonl", jsonl(*({"id": key, "n": 1} for key in ["NA", "null", "1.23457E+15", "x"] * 2)))
     result = dedup("a.jsonl --key id")
-    assert result.counts == (3, 38, 0, 40)
-    assert '19 duplicates have the key "N/A"' in result.said
-    assert '"null"' not in result.said
-    assert not dedup(write("a.log", "null\nnull\n") + " --content --format log").summary["warnings"]
+    assert (result.counts, "--allow-placeholders" in result.said) == ((1, 1, 0, 6), True)
+    assert dedup("a.jsonl --key id --key n").counts == (3, 3, 0, 2)
+    assert dedup("a.jsonl --key id --allow-placeholders").counts == (4, 4, 0, 0)
+    assert dedup(write("a.log", "null\nnull\n") + " --content --format log").counts == (1, 1, 0, 0)
 
 
 def test_a_group_may_be_blank(dedup):
@@ -69,7 +68,7 @@ def test_a_group_may_be_blank(dedup):
 )
 def test_other_epochs(dedup, unit, first, day):
     write("a.jsonl", timed(("a", first), ("a", first + day)))
-    assert f"--time-unit {unit}" in dedup(f"a.jsonl {BY_TIME} --lifetime 1d").said
+    assert f"--time-unit {unit}" in dedup(f"a.jsonl {BY_TIME} --lifetime 1d", status=2).said
     result = dedup(f"a.jsonl {BY_TIME} --lifetime 1d --time-unit {unit}")
     assert (result.counts, result.summary["warnings"]) == ((2, 0, 0, 0), [])
     assert result.summary["earliest_time"] == "2025-01-01T00:00:00Z"

@@ -386,12 +386,17 @@ def test_files_of_another_kind_are_named(dedup, refusal):
 
 
 @pytest.mark.parametrize(
-    ("time", "advice"), [("20241023", "--time-format %Y%m%d"), ("45588.5", "day numbers")]
+    ("times", "remedy"),
+    [
+        (("20241023", "20241024"), "--time-format %Y%m%d"),
+        (("202405011159", "202405011359"), "--time-format %Y%m%d%H%M"),
+        (("45588.5", "45589.5"), "--time-unit excel"),
+    ],
 )
-def test_dates_that_look_like_seconds_are_warned_of(dedup, time, advice):
-    assert (
-        advice in dedup(write("a.csv", f"id,t\na,{time}\n") + " --key id --time t --allowed-lateness 1d").said
-    )
+def test_dates_that_look_like_seconds_merge_no_records(dedup, times, remedy):
+    words = write("a.csv", "id,t\na,{}\na,{}\n".format(*times)) + " --key id --time t --allowed-lateness 1d"
+    assert remedy in dedup(f"{words} --lifetime 1h", status=2).said
+    assert dedup(f"{words} --lifetime 1h {remedy}").counts == (2, 0, 0, 0)
 
 
 def test_go_s_spelling_of_a_time(dedup):

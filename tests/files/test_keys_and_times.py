@@ -1,13 +1,14 @@
 """Faults that users of other tools have reported, and times as people spell them."""
 
 import time
-from datetime import date
+from datetime import datetime, timezone
 
 import pytest
 
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.micros import show_time
-from dedup_transforms.formats.dates import AmbiguousDate, FileTimeReader
+from dedup_transforms.core.records.dates import AmbiguousDate
+from dedup_transforms.core.records.times import TimeReader
 from tests.files.conftest import RUNNERS, jsonl, timed, write
 
 BY_TIME = "--key id --time t --allowed-lateness"
@@ -34,18 +35,18 @@ def test_a_record_from_the_future_makes_none_late(dedup):
     write("a.jsonl", timed(("a", now), ("b", now + 7200), ("c", now + 1)))
     result = dedup(f"a.jsonl {BY_TIME} 10s")
     assert (result.counts, result.invalid[0]["reason"]) == ((2, 0, 0, 1), "future_time")
-    assert dedup(f"a.jsonl {BY_TIME} 10s --max-future none").counts == (2, 0, 1, 0)
+    assert dedup(f"a.jsonl {BY_TIME} 10s --max-future none").counts == (3, 0, 0, 0)
 
 
 @pytest.mark.parametrize("chunk_bytes", [20, 10_000])
 def test_in_an_old_file_a_warning_names_the_line(dedup, sizes, chunk_bytes):
     sizes(chunk_bytes)
     start = int(time.time()) - 365 * 86400
-    write("a.jsonl", timed(*((n, start + n + 7200 * (n in (3, 9))) for n in range(20))))
+    write("a.jsonl", timed(*((n, start + n + 1800 * (n in (3, 9))) for n in range(20))))
     [warning] = dedup(f"a.jsonl {BY_TIME} 10s").summary["warnings"]
     assert warning.startswith("a.jsonl line 4 leaps ahead")
     assert "15 records are late" in warning
-    assert "--allowed-lateness 7199s" in warning
+    assert "--allowed-lateness 1799s" in warning
 
 
 def test_the_summary_teaches_the_lateness(dedup):
@@ -66,21 +67,26 @@ def test_the_summary_teaches_the_lateness(dedup):
         0,
     ]
     assert result.summary["retry_delay"]["max_seconds"] == 8
-    assert "8s would keep 99.9% of the records, and 10m all" in result.said
+    assert "8s would keep 99.9% of the records, and --allowed-lateness 10m all" in result.said
     assert result.summary["warnings"] == []
 
 
 def test_the_wrong_unit_is_named(dedup):
     write("a.jsonl", timed(("a", 1_700_000_000_000)))
-    assert "suggests the time unit 'ms'" in dedup(f"a.jsonl {BY_TIME} 1s --time-unit s").said
+    assert "suggests the time unit 'ms'" in dedup(f"a.jsonl {BY_TIME} 1s --time-unit s", status=2).said
 
 
-def test_clock_changes_are_reported_and_lose_nothing(dedup):
-    write("a.csv", "id,t\na,2024-03-10 01:59\nb,2024-03-10 02:30\nc,2024-11-03 01:30\nd,3 Nov 2024 1:10\n")
-    result = dedup(f"a.csv {BY_TIME} 1h --timezone America/New_York")
-    assert result.counts == (4, 0, 0, 0)
-    assert "3 records are at an ambiguous local time" in result.said
-    assert "a.csv line 3" in result.said
+def test_no_record_is_late_for_a_clock_change(dedup):
+    times = [
+        "2024-03-10 01:59",
+        "2024-03-10 02:30",
+        "2024-11-03 01:55",
+        "3 Nov 2024 1:05",
+        "2024-11-03 01:56",
+    ]
+    for count, first in ((2, 0), (3, 2)):
+        write("a.csv", "id,t\n" + "".join(f"{at},{times[at]}\n" for at in range(first, first + count)))
+        assert dedup(f"a.csv {BY_TIME} 10m --timezone America/New_York").counts == (count, 0, 0, 0)
 
 
 def test_files_of_one_period_dont_make_each_other_late(dedup):
@@ -91,11 +97,12 @@ def test_files_of_one_period_dont_make_each_other_late(dedup):
 
 def test_users_text_never_drives_the_terminal(dedup):
     write("\x1b]0;a.jsonl", timed(("a", "\x1b[2J\x9b\u202e")))
-    assert dedup(f"'*.jsonl' {BY_TIME} 0").said.replace("\n", "").isprintable()
+    assert dedup(f"'*.jsonl' {BY_TIME} 0", status=2).said.replace("\n", "").isprintable()
 
 
 def read(text):
-    return show_time(FileTimeReader(None, None, None, date(2025, 1, 5)).read(text))
+    now = datetime(2025, 1, 5, tzinfo=timezone.utc)
+    return show_time(TimeReader().read(text, int(now.timestamp()) * 10**6))
 
 
 @pytest.mark.parametrize(

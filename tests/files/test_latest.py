@@ -115,7 +115,7 @@ def test_runs_under_one_state_follow_the_model(dedup, sizes, extension, words, f
 def test_the_earthquakes_have_their_last_revisions(dedup, real_data, order):
     result = dedup(f"{real_data}/earthquake-polls.csv {LATEST} {order}")
     assert counts(result) == {"unique": 2895, "duplicates": 1822, "superseded": 367}
-    assert "2,895 unique, 1,822 duplicates, 367 superseded, 0 late" in result.said
+    assert "2,895 unique, 1,822 duplicates, 0 conflicts, 367 superseded, 0 late" in result.said
     assert result.summary["warnings"] == []
 
 
@@ -139,7 +139,7 @@ def test_winners_go_to_standard_output_also_from_a_pipe():
 )
 def test_parquet_s_types_are_versions(dedup, values):
     pq.write_table(pa.table({"id": ["a"] * 3, "v": values, "n": [0, 1, 2]}), "in.parquet")
-    assert serials(dedup(f"in.parquet {BY_V} --explain").folder / "unique.parquet") == [1]
+    assert serials(dedup(f"in.parquet {BY_V} --text-versions --explain").folder / "unique.parquet") == [1]
 
 
 def test_a_record_with_no_version_is_invalid_and_replaces_nothing(dedup):
@@ -173,30 +173,64 @@ def test_memory_does_not_grow_with_the_records_size(dedup, sizes):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("text", ["NULL", "9/30/2024 08:00", "0/FFFFFF", "01JAB"])
+def test_text_is_no_version_unless_it_is_asked_for(dedup, text):
+    result = dedup(write("in.csv", f"id,v\na,5\na,{text}\n") + f" {BY_V}")
+    assert (result["unique.csv"], result.invalid[0]["reason"]) == (b"id,v\na,5\n", "bad_version")
+    assert counts(dedup(f"in.csv {BY_V} --text-versions")) == {"unique": 1, "superseded": 1}
+
+
 @pytest.mark.parametrize(
-    ("lower", "higher", "named"),
+    ("older", "newer", "words"),
     [
-        ("10/1/2024 08:00", "9/30/2024 08:00", "--time v"),
-        ("Oct 1, 2024", "Sep 30, 2024", "--time v"),
-        ("1,200", "9,5", "write it plainly"),
-        ("7", "NULL", "a number ('7' at in.csv line 2) and text ('NULL' at in.csv line 3)"),
-        ("01HZX", "01JAB", None),
+        ('"0/FFFFFF"', '"0/1000000"', "--order-by lsn(v)"),
+        ('"01HZX"', '"01JAB"', "--order-by v --text-versions"),
+        ("1.000000000000000001", "1.000000000000000002", "--order-by v"),
+        ('"2024-05-01T12:00:00.000000001Z"', '"2024-05-01T12:00:00.000000002Z"', "--time v"),
     ],
 )
-def test_a_warning_names_versions_that_are_ordered_as_text_by_mistake(dedup, lower, higher, named):
-    result = dedup(write("in.csv", f'id,v\na,"{lower}"\na,"{higher}"\n') + f" {BY_V}")
-    assert result["unique.csv"].decode() == f'id,v\na,"{higher}"\n'
-    assert [named in warning for warning in result.summary["warnings"]] == [True] * bool(named)
+def test_the_newer_version_wins_in_either_order(dedup, older, newer, words):
+    lines = [f'{{"id": 1, "v": {version}}}\n' for version in (older, newer)]
+    for order in (lines, lines[::-1]):
+        write("in.jsonl", "".join(order))
+        assert dedup(f"in.jsonl {LATEST} {words}")["unique.jsonl"].decode() == lines[1]
 
 
-def test_a_warning_names_a_placeholder_key(dedup):
-    assert 'the key "NULL"' in dedup(write("in.csv", "id,v\nNULL,1\nNULL,2\n") + f" {BY_V}").said
+def test_a_local_time_in_a_repeated_hour_is_no_version(dedup):
+    write("in.csv", "id,t\na,2024-10-27 01:00\na,2024-10-27 02:50\na,2024-10-27 02:10\n")
+    assert counts(dedup(f"in.csv {LATEST} --time t --timezone Europe/Paris")) == {"unique": 1, "invalid": 2}
 
 
-def test_versions_that_a_float_rounds_are_told_apart_on_request(dedup):
-    write("in.jsonl", '{"id":1,"v":1.000000000000000001}\n{"id":1,"v":1.000000000000000002}\n')
-    assert "--exact-numbers" in dedup(f"in.jsonl {BY_V}").said
-    assert dedup(f"in.jsonl {BY_V} --exact-numbers")["unique.jsonl"].endswith(b"2}\n")
+def test_equal_versions_with_other_content_conflict(dedup):
+    write("in.csv", "id,v,state,sent\na,1,new,1\na,1,new,2\na,1,paid,3\n")
+    assert counts(dedup(f"in.csv {BY_V}")) == {"unique": 1, "conflicts": 2}
+    result = dedup(f"in.csv {BY_V} --ignore sent")
+    assert (result.counts, result["conflicts.csv"]) == ((1, 1, 0, 0), b"id,v,state,sent\na,1,paid,3\n")
+
+
+def test_where_the_last_row_wins_day9_is_before_day10(dedup, refusal):
+    Path("d").mkdir()
+    for day in (9, 10):
+        write(f"d/day{day}.csv", f"id,v\na,{day}\n")
+    for inputs in ("'d/*.csv'", "d", "d/day9.csv d/day10.csv"):
+        assert dedup(f"{inputs} {LATEST}")["unique.csv"] == b"id,v\na,10\n"
+    assert "quote the glob" in refusal(f"d/day10.csv d/day9.csv {LATEST}")
+
+
+@pytest.mark.parametrize("extension", [".jsonl", ".csv", ".parquet"])
+def test_a_delete_that_is_the_latest_leaves_no_row_and_holds_off_older_versions(dedup, extension):
+    def run(name, *changes):
+        records = [dict(zip(("n", "id", "v", "op"), change, strict=True)) for change in changes]
+        words = f"{BY_V} --ignore n --delete-when \"op == 'd'\" --state keys"
+        folder = dedup(f"{save(name + extension, records)} {words}").folder
+        return [
+            serials(folder / (out + extension)) for out in ("unique", "deleted", "duplicates", "superseded")
+        ]
+
+    first = [(0, 1, 1, "c"), (1, 1, 2, "d"), (2, 1, 2, "d"), (3, 2, 1, "d"), (4, 2, 2, "c")]
+    assert run("a", *first) == [[4], [1], [2], [0, 3]]
+    assert run("b", (5, 1, 1, "c"), (6, 2, 3, "d")) == [[], [6], [], [5]]
+    assert run("c", (7, 1, 3, "c")) == [[7], [], [], []]
 
 
 def matches(text):
@@ -231,7 +265,7 @@ def test_standard_input_answers_each_record_as_it_arrives():
 def test_standard_input_has_late_records_given_a_lateness():
     sent = [("a", 2, 100), ("a", 1, 99), ("a", 3, 101), ("a", 3, 101), ("b", 1, 200), ("a", 2, 100)]
     records = [{"n": n, "id": key, "v": v, "t": t} for n, (key, v, t) in enumerate(sent)]
-    words = f"- {BY_V} --time t --allowed-lateness 10s --explain --output out --fail-on superseded"
+    words = f"- {BY_V} --time t --allowed-lateness 10s --ignore n --explain --output out --fail-on superseded"
     assert subprocess.run([*COMMAND, *words.split()], input=jsonl(*records), check=False).returncode == 1
     found = [serials(Path(f"out/{name}.jsonl")) for name in ("unique", "superseded", "duplicates", "late")]
     assert found == [[0, 2, 4], [1], [3], [5]]
@@ -251,7 +285,7 @@ def test_the_committed_sample_can_be_shown_asked_and_carried_on(dedup, capfd):
     assert [main(["state", "keys", *words.split()]) for words in asked] == [0, 1, 0, 1, 1, 0]
     capfd.readouterr()
     write("day2.jsonl", versions(("a", 4), ("a", 5), ("b", 1), ("c", "z" * 39)))
-    result = dedup(f"day2.jsonl {BY_V} --state keys")
+    result = dedup(f"day2.jsonl {BY_V} --text-versions --state keys")
     assert counts(result) == {"unique": 1, "duplicates": 1, "superseded": 2}
     assert result["unique.jsonl"] == versions(("b", 1))
 

@@ -137,7 +137,7 @@ def test_a_run_carries_on_once_there_is_room(interrupted, dedup, sizes, runner):
     assert contents(dedup(interrupted, runner, "out").folder) == contents(dedup(f"a.jsonl {BY_TIME}").folder)
 
 
-@pytest.mark.parametrize("victim", ["keys.new", "out/summary.json.new"])
+@pytest.mark.parametrize("victim", ["keys.dedup.new", "out/summary.json.partial.dedup.new"])
 def test_a_disk_that_fills_during_a_commit(interrupted, dedup, refusal, victim):
     fill_disk_at(victim)
     assert "No space left" in refusal(f"{interrupted} --output out")
@@ -166,7 +166,7 @@ def test_a_failed_run_can_be_abandoned(dedup, refusal, sizes, capfd):
     assert main(["state", "keys", "abandon"]) == 2
     capfd.readouterr()
     assert dedup("b.json --key id --state keys").counts == (19, 1, 0, 0)
-    assert not os.path.exists("keys.before")
+    assert not os.path.exists("keys.dedup.before")
 
 
 def test_a_mistyped_key_leaves_no_state(refusal, sizes):
@@ -216,7 +216,7 @@ def test_refusals(dedup, refusal):
     assert "damaged" in refusal(later)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 4])
 def test_the_committed_sample_opens(dedup, refusal, version):
     """It was written by a run of (a,1) (b,100) with these settings."""
     shutil.copy(SAMPLES / f"files-state-v{version}", "keys")
@@ -249,7 +249,6 @@ def test_a_run_with_no_valid_record_does_not_use_up_its_inputs(dedup, refusal, s
 
 
 def test_a_run_whose_results_may_be_out_can_t_be_abandoned(refusal):
-    os.mkdir("out")
-    fill_disk_at("out/summary.json.new")
+    os.makedirs("out/late.jsonl")  # so that it fails as it gives the outputs their names
     refusal(write("a.jsonl", timed(("a", 1))) + " --key id --state keys --output out")
     assert refusal("a.jsonl --key id --state keys --output other").endswith("Finish it with those\n")

@@ -2,14 +2,15 @@
 
 import io
 import random
+import re
 from collections import Counter
 
 import numpy as np
 import pytest
 
 from dedup_transforms.core.errors import BadRecord
-from dedup_transforms.core.records.reading import EventTimeReader, KeyReader
-from dedup_transforms.core.records.times import TimeReader
+from dedup_transforms.core.extractor import Extractor
+from dedup_transforms.core.settings import Settings
 from dedup_transforms.formats import streams
 from dedup_transforms.formats.blocks import ReadOptions
 from dedup_transforms.formats.detect import open_reader
@@ -65,20 +66,24 @@ def random_json(rng):
     return lines
 
 
-def all_that_is_read(data, options, chunk_bytes, kinds):
-    keys, times = KeyReader(options.matched), EventTimeReader("t", TimeReader(), "1h")
+def shown(value):
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
+def all_that_is_read(data, settings, options, chunk_bytes, kinds):
     try:
         reader = open_reader("input", io.BufferedReader(io.BytesIO(data)), options, chunk_bytes)
         for block in reader.blocks:
             kinds[type(block.records)] += 1
             fields, layout = block.parse(), reader.layout
-            reading = fields.read(keys, times, NOW)
-            yield reading.rows.tolist(), reading.keys, reading.valid.tolist(), times.times.take_doubts()
-            yield repr(reading.problems), fields.rounded(), block.lines.tolist(), block.size
-            yield repr([fields.column(name) for name in options.fields])
+            reading = Extractor(settings).read(fields.parsed(settings), NOW)
+            yield reading.rows.tolist(), reading.keys, reading.valid.tolist()
+            yield repr(reading.problems), block.lines.tolist(), block.size
+            columns = [c if isinstance(c, list) else c.tolist() for c in map(fields.column, options.fields)]
+            yield shown(columns)
             for position in range(len(fields)):
                 try:
-                    yield layout.show(block.records, position), repr(fields.record(position))
+                    yield layout.show(block.records, position), shown(fields.record(position))
                 except BadRecord as problem:
                     yield repr(problem)
             shuffled = np.array([at for at in range(len(fields)) if at % 4 != 2] + [0])
@@ -97,12 +102,13 @@ def test_a_whole_block_is_read_as_its_lines_are(kind, make, monkeypatch):
         endings = rng.choice([[b"\n"], [b"\n"], [b"\r\n"], [b"\n", b"\r\n"], [b"\n", b"\n", b"\r"]])
         data = b"".join(line + rng.choice(endings) for line in make(rng))[: rng.choice([None, None, -1])]
         key, whole = rng.choice([("id",), ("id", "t")]), rng.random() < 0.2
-        options = ReadOptions(("id", "t"), key, whole, format=kind, exact_numbers=rng.random() < 0.2)
+        options = ReadOptions(("id", "t"), whole, format=kind)
+        settings = Settings.of(key, "t", "1m")
         chunk_bytes = rng.choice([60, 300, 10_000])
-        found = list(all_that_is_read(data, options, chunk_bytes, kinds))
+        found = list(all_that_is_read(data, settings, options, chunk_bytes, kinds))
         with monkeypatch.context() as slowly:
             slowly.setattr(Lines, "split", lambda data: None)
-            assert found == list(all_that_is_read(data, options, chunk_bytes, Counter())), seed
+            assert found == list(all_that_is_read(data, settings, options, chunk_bytes, Counter())), seed
     assert min(kinds[Lines], kinds[np.ndarray]) > 100
 
 
