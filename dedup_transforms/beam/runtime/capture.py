@@ -1,11 +1,12 @@
 """Taking from each element, as it arrives, all that will be read from it.
 
 Reading in bulk is fast, but happens some elements later, and a source may fill one object again and again.
-So only fields' values that can't change are kept for then. Any other record is read at once.
+So only values that can't change are kept for then. Any other record is read at once.
 """
 
 from operator import itemgetter
-from typing import Any
+from types import NoneType
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +15,12 @@ from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.extractor import Extracted, Extractor, Reading
 from dedup_transforms.core.records.fields import Field, Name, get_field
+from dedup_transforms.core.records.keys import CONTENT
+from dedup_transforms.core.records.parsed import Column, Values
 from dedup_transforms.core.records.reading import parse_record
 from dedup_transforms.core.settings import Settings
+
+_FROZEN: Final = frozenset({str, int, float, bool, bytes, NoneType})
 
 
 class Capture:
@@ -24,9 +29,10 @@ class Capture:
     def __init__(self, settings: Settings, extractor: Extractor) -> None:
         self._extractor, self._parse = extractor, settings.parse
         self._is_by_names = all(isinstance(selector, Name) for selector in settings.selectors)
+        self._copies = [s for s in settings.selectors if not isinstance(s, Name)] == [CONTENT]
         self._names = list(settings.selectors) if self._is_by_names else []
         self._values: list[tuple[Any, ...]] = []
-        self._read_at_once: dict[int, Extracted | BadRecord] = {}
+        self._wholes: dict[int, Extracted | BadRecord | dict[Any, Any]] = {}
         self._blank = (None,) * len(self._names)
         has_paths = any("." in str(name) for name in self._names)
         # With a single name, itemgetter would give no tuple.
@@ -37,10 +43,12 @@ class Capture:
         try:
             if self._parse is not None:
                 record = parse_record(self._parse, record)
-            if not self._is_by_names or (values := self._take_values(record)) is None:
-                self._read_at_once[len(self._values)] = self._extractor.read_one(record, wall_clock())
+            if self._copies and type(record) is dict and _FROZEN.issuperset(map(type, record.values())):
+                self._wholes[len(self._values)] = record.copy()
+            elif not self._is_by_names or (values := self._take_values(record)) is None:
+                self._wholes[len(self._values)] = self._extractor.read_one(record, wall_clock())
         except BadRecord as problem:
-            self._read_at_once[len(self._values)] = problem
+            self._wholes[len(self._values)] = problem
         self._values.append(values or self._blank)
 
     def read(self, stamps: NDArray[np.int64] | None) -> Reading:
@@ -49,11 +57,13 @@ class Capture:
     def __len__(self) -> int:
         return len(self._values)
 
-    def column(self, name: Field) -> list[Any] | None:
+    def column(self, name: Field) -> Column | None:
+        if self._copies:
+            return Values(list(self._wholes.values())).column(name)
         return list(map(itemgetter(self._names.index(name)), self._values)) if self._is_by_names else None
 
     def record(self, position: int) -> Any:
-        record = self._read_at_once.get(position)
+        record = self._wholes.get(position)
         if isinstance(record, BadRecord):
             raise record
         return record or dict(zip(self._names, self._values[position], strict=False))

@@ -13,6 +13,7 @@ from dedup_transforms.core.records.arrow_values import UNCONVERTIBLE, python_val
 from dedup_transforms.core.records.columns import Column, Reading, read_columns
 from dedup_transforms.core.records.expression import Expression
 from dedup_transforms.core.records.fields import MISSING, Field, get_field
+from dedup_transforms.core.records.keys import CONTENT
 from dedup_transforms.core.records.reading import EventTimeReader, Function, KeyReader, parse_record
 from dedup_transforms.core.records.spans import Spans
 from dedup_transforms.core.settings import Settings
@@ -26,6 +27,7 @@ class ArrowRows:
             _check_columns(batch.schema, settings.selectors)
         self._batch, self._columns, self._parse = batch, _PythonColumns(batch), settings.parse
         self._has_local_times = settings.times.times.zone is not None
+        self._dicts = self._columns.as_dicts() if CONTENT in settings.selectors and not self._parse else []
 
     def __len__(self) -> int:
         return int(self._batch.num_rows)
@@ -49,7 +51,7 @@ class ArrowRows:
         return None if pa.types.is_timestamp(kind) else self._columns[name]
 
     def record(self, position: int) -> Any:
-        row = _Row(self._columns, position)
+        row = self._dicts[position] if self._dicts else _Row(self._columns, position)
         return row if self._parse is None else parse_record(self._parse, row)
 
 
@@ -136,6 +138,13 @@ class _PythonColumns(dict[Field, list[Any]]):
         else:
             self[name] = python_values(self.batch.column(name))
         return self[name]
+
+    def as_dicts(self) -> list[dict[str, Any]]:
+        """The rows, whose content is read in bulk. None of them, if a cell can't be read."""
+        columns = [self[name] for name in self.names]
+        if any(issubclass(kind, Exception) for column in columns for kind in set(map(type, column))):
+            return []
+        return [dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 class _Row(Mapping[str, Any]):

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 from dedup_transforms import CONTENT
+from dedup_transforms.beam.runtime.capture import Capture
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.extractor import Extractor
 from dedup_transforms.core.records.arrow import ArrowRows, read_rows
@@ -130,6 +131,19 @@ def test_columns_beside_the_records_are_fields_like_any_other():
         beside = Beside(rest, len(records), {"a": [record["a"] for record in records]}, problems)
         merged = Values([problems.get(at, record) for at, record in enumerate(records)])
         assert in_bulk(settings, beside) == list(one_at_a_time(settings, merged)), seed
+
+
+def test_a_pipelines_elements_are_read_as_they_were_when_they_came():
+    for seed in range(500):
+        rng = random.Random(seed)
+        settings, records, reused = some_settings(rng), some_records(rng), {}
+        settings.times.max_future = None  # a capture asks the clock
+        capture = Capture(settings, Extractor(settings))
+        for record in records:
+            reused.update(record)
+            capture.add(reused)
+            reused.clear()
+        assert in_bulk(settings, capture) == list(one_at_a_time(settings, Values(records))), seed
 
 
 def test_a_key_beside_the_value_has_the_fingerprint_of_its_text():
