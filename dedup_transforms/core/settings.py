@@ -24,7 +24,7 @@ from dedup_transforms.core.records.reading import (
 from dedup_transforms.core.records.times import TimeReader, read_seen_since
 from dedup_transforms.core.records.versions import VERSION_FORMAT, OrderBy, VersionReader
 from dedup_transforms.core.rules.latest import LATEST_FORMAT
-from dedup_transforms.core.rules.rules import KEEP_FIRST_VERDICTS, Rules, Verdict
+from dedup_transforms.core.rules.rules import Rules, Verdict
 
 NO_KEY: Final[Any] = object()
 """As `key`, where records are judged by their times or their texts."""
@@ -147,7 +147,7 @@ class Settings:
     @property
     def verdicts(self) -> tuple[Verdict, ...]:
         """Those that a record can get."""
-        return tuple(Verdict) if self.keeps_latest else KEEP_FIRST_VERDICTS
+        return self.rules.verdicts
 
     def by_time(self) -> "Settings":
         """Under which a record's identity is its key and its exact time."""

@@ -153,7 +153,7 @@ class _PackTexts(PackElements):
 class _UnpackMatches(Unpack):
     def process(self, judged: Any) -> Iterator[Any]:
         items: list[Item] = [item for item, _, _ in judged]
-        elements = super().process((bytes([self.verdict]) * len(items), items))
+        elements = super().process((bytes([self.verdict]) * len(items), items, None, b""))
         for whole, (_, label, distance) in zip(elements, judged, strict=True):
             row = beam.Row(element=whole.value, label=load_value(json.loads(label)), distance=distance)
             yield whole.with_value(row)

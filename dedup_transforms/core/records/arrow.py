@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.core.records.arrow_values import UNCONVERTIBLE, python_values
-from dedup_transforms.core.records.columns import Column, Reading, read_columns
 from dedup_transforms.core.records.expression import Expression
 from dedup_transforms.core.records.fields import MISSING, Field, get_field
 from dedup_transforms.core.records.keys import CONTENT
-from dedup_transforms.core.records.reading import EventTimeReader, Function, KeyReader, parse_record
+from dedup_transforms.core.records.parsed import Column
+from dedup_transforms.core.records.reading import parse_record
 from dedup_transforms.core.records.spans import Spans
 from dedup_transforms.core.settings import Settings
 
@@ -53,18 +53,6 @@ class ArrowRows:
     def record(self, position: int) -> Any:
         row = self._dicts[position] if self._dicts else _Row(self._columns, position)
         return row if self._parse is None else parse_record(self._parse, row)
-
-
-def read_batch(
-    keys: KeyReader,
-    time_reader: EventTimeReader | None,
-    batch: pa.RecordBatch,
-    now: int,
-    stamps: NDArray[np.int64] | None = None,
-    parse: Function | None = None,
-) -> Reading:
-    rows = ArrowRows(batch, Settings(keys, time_reader or Settings().times, parse))
-    return read_columns(keys, time_reader, len(rows), rows.column, rows.record, now, stamps)
 
 
 def read_rows(batch: pa.RecordBatch) -> list[Mapping[str, Any]]:

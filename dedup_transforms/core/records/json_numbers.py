@@ -72,8 +72,3 @@ keep_digits: Any = read_number
 
 def number_reader(_: Any) -> Any:
     return read_number
-
-
-def describe_numbers(source: object) -> dict[str, str]:
-    """The stored setting of a parser, or of options. It is absent when off, as in state that predates it."""
-    return {"exact_numbers": "True"} if getattr(source, "exact_numbers", False) is True else {}

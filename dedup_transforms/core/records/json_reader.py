@@ -61,8 +61,7 @@ class JsonReader:
         """One whole record. Raises BadRecord."""
         if value is None:
             raise BadRecord("unparseable", "the record is a tombstone: it has no value")
-        if len(value) > LONGEST_SHALLOW and is_too_deep(value):
-            raise Doubtful("unparseable", f"the record is nested more than {MAX_DEPTH} levels deep")
+        _refuse_deep(value)
         try:  # files that were joined have marks inside
             return read_json(value.removeprefix(codecs.BOM_UTF8).decode())
         except ValueError as error:
@@ -71,6 +70,18 @@ class JsonReader:
                 cause = f"is not JSON: {error.msg} (character {error.pos + 1})"
             advice = self.advise(value, error) if self.advise else ""
             raise BadRecord("unparseable", f"the record {cause}{advice}") from None
+
+
+def load_json(element: Any) -> Any:
+    """As `json.loads`, but with a `JsonReader`'s numbers, and its limit on nesting."""
+    if isinstance(element, str | bytes) and len(element) > LONGEST_SHALLOW:
+        _refuse_deep(element.encode(errors="replace") if isinstance(element, str) else element)
+    return read_json(element)
+
+
+def _refuse_deep(value: bytes) -> None:
+    if len(value) > LONGEST_SHALLOW and is_too_deep(value):
+        raise Doubtful("unparseable", f"the record is nested more than {MAX_DEPTH} levels deep")
 
 
 class JsonRecords:

@@ -2,12 +2,10 @@
 
 import json
 import re
-from collections import Counter
 from typing import Any, Final
 from uuid import UUID
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dedup_transforms.core.errors import Doubtful
 from dedup_transforms.core.records.keys import TEXT_TAG, encode_key
@@ -79,15 +77,3 @@ def find_suspects(texts: Spans, encoded: list[bytes]) -> list[int]:
 def _is_rounded(encoded: bytes) -> bool:
     found = encoded[-3:-2] == b"+" and _SCIENTIFIC.fullmatch(encoded)
     return bool(found and len(found[1] or b"") < int(found[2]))
-
-
-def placeholder_name(key_fingerprint: bytes) -> str | None:
-    return None
-
-
-def count_placeholders(rows: Any, verdicts: NDArray[np.uint8]) -> Counter[str]:
-    return Counter()
-
-
-def placeholder_warning(name: str, count: int) -> str:
-    return ""

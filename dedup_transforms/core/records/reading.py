@@ -10,13 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from dedup_transforms.core.errors import BadRecord, Reason, SettingError, SettingTypeError, brief, call
-from dedup_transforms.core.errors import as_bad_record as as_bad_record
+from dedup_transforms.core.errors import (
+    BadRecord,
+    Reason,
+    SettingError,
+    SettingTypeError,
+    as_bad_record,
+    brief,
+    call,
+)
 from dedup_transforms.core.micros import LATEST, DurationLike, read_duration, show_duration, show_time
 from dedup_transforms.core.records.expression import Expression
 from dedup_transforms.core.records.fields import MISSING, Field, Name, get_field, without
 from dedup_transforms.core.records.frames import frame_advice
-from dedup_transforms.core.records.json_numbers import read_json
+from dedup_transforms.core.records.json_reader import load_json
 from dedup_transforms.core.records.keys import CONTENT, TEXT_TAG, Content, encode_content, encode_key
 from dedup_transforms.core.records.placeholders import check_key, is_suspect
 from dedup_transforms.core.records.times import RepeatedHour, TimeReader
@@ -233,7 +240,7 @@ def check_function(function: Function | None, setting: str, example: str) -> Non
 def parse_record(parse: Function, element: Any) -> Any:
     """`json.loads` stands for JSON, whose numbers are exact."""
     try:
-        return call(read_json if parse is json.loads else parse, element)
+        return call(load_json if parse is json.loads else parse, element)
     except Exception as error:
         raise _blame(error, "unparseable", "the element can't be parsed", element) from _cause(error)
 

@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import date, datetime, tzinfo
 from decimal import Decimal
 from typing import Any, Final
@@ -159,11 +159,6 @@ def time_versions(micros: NDArray[np.int64], spare_nanos: NDArray[np.int64] | in
         raise SettingError(
             "the elements have no timestamps to tell which is the latest: give $order_by or $event_time"
         ) from None
-
-
-def encode_parts(values: Iterable[Any]) -> bytes:
-    """The version that has these parts. Raises BadRecord."""
-    return b"".join(map(encode_part, values))
 
 
 def encode_part(value: Any) -> bytes:

@@ -13,12 +13,16 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.records.expression import Expression
-from dedup_transforms.core.records.versions import VersionReader, encode_part, encode_parts, time_version
+from dedup_transforms.core.records.versions import VersionReader, encode_part, time_version
 from dedup_transforms.core.rules.table import DIGEST
 from tests.core.records.helpers import read_values, reasons
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "versions-v1.json"
 EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+
+
+def encode_parts(values):
+    return b"".join(map(encode_part, values))
 
 
 def random_part(rng):

@@ -6,10 +6,10 @@ import pytest
 
 from dedup_transforms.core.micros import NEVER
 from dedup_transforms.core.records.keys import encode_key, fingerprint
-from dedup_transforms.core.records.versions import encode_parts
 from dedup_transforms.core.rules.latest import LatestLedger, decode_entries
 from dedup_transforms.core.rules.ledger import make_rows
 from dedup_transforms.core.rules.rules import Rules, Verdict
+from tests.core.records.test_versions import encode_parts
 
 RULES = Rules(compares=True)
 
