@@ -4,7 +4,7 @@ from decimal import Decimal
 from typing import Any, Final
 from uuid import UUID
 
-from dedup_transforms.core.records.keys import TEXT_TAG
+from dedup_transforms.core.records.keys import TEXT_TAG, encode_content, fingerprint
 from dedup_transforms.core.records.placeholders import is_suspect
 from dedup_transforms.core.records.reading import KeyReader
 
@@ -25,10 +25,15 @@ class Ids:
         elif _is_doubtful(key):
             self._read(key)
 
-    def check_messages(self, messages: list[Any]) -> None:
+    def fingerprints(self, messages: list[Any]) -> list[bytes]:
         """A single value may be an id. Any other is content, which may hold nulls."""
+        if set(map(type, messages)) == {str} and all(map(str.strip, messages)):  # the usual, at less cost
+            encoded = [TEXT_TAG + text.encode("utf-8", "surrogatepass") for text in messages]
+            if not any(map(is_suspect, encoded)):
+                return list(map(fingerprint, encoded))
         for message in filter(_is_doubtful, messages):
             self._read(message)
+        return list(map(fingerprint, map(encode_content, messages)))
 
 
 def _is_doubtful(value: Any) -> bool:

@@ -60,7 +60,7 @@ def check_key(encoded: bytes, named: str = "", is_part: bool = False) -> None:
 
 def is_suspect(encoded: bytes) -> bool:
     """False if `check_key` is sure to pass it."""
-    return encoded in _AS_WHOLE or _is_rounded(encoded)
+    return encoded in _AS_WHOLE or (encoded[-3:-2] == b"+" and _is_rounded(encoded))
 
 
 def find_suspects(texts: Spans, encoded: list[bytes]) -> list[int]:
@@ -75,5 +75,5 @@ def find_suspects(texts: Spans, encoded: list[bytes]) -> list[int]:
 
 
 def _is_rounded(encoded: bytes) -> bool:
-    found = encoded[-3:-2] == b"+" and _SCIENTIFIC.fullmatch(encoded)
+    found = _SCIENTIFIC.fullmatch(encoded)
     return bool(found and len(found[1] or b"") < int(found[2]))

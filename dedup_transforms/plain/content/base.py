@@ -50,7 +50,7 @@ class ContentBase:
             raise SettingTypeError(
                 "$clock must be a function that returns seconds, not $value", value=brief(clock)
             )
-        self._ids = Ids(allow_placeholders)
+        self._fingerprints = Ids(allow_placeholders).fingerprints
         self._store: Store
         if redis is None:
             self._store = Receipts(rules, namespace, time.time if clock is None else clock)
@@ -71,10 +71,6 @@ class ContentBase:
     def restore(self, data: bytes) -> None:
         """Takes the state of a snapshot. Damage or other settings raise ValueError, and change nothing."""
         self._store.restore(data)
-
-    def _fingerprints(self, messages: list[Any]) -> list[bytes]:
-        self._ids.check_messages(messages)
-        return fingerprint_all(messages)
 
     def _lease(self, message: Any, length: DurationLike) -> Lease:
         return Lease(self._store, message, self._fingerprints([message])[0], length)

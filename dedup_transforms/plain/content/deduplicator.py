@@ -45,11 +45,13 @@ class ContentDeduplicator(ContentBase):
 
     def is_new(self, message: Any) -> bool:
         """Returns True, and remembers the message, if no copy of it is remembered."""
-        return bool(self._judge([message]))
+        return bool(self._mark([message], self._fingerprints([message])))
 
     def filter(self, messages: Iterable[Message]) -> list[Message]:
         """Judges a batch, and returns the new messages in order. If it raises, none was marked as seen."""
-        return self._judge(read_batch(messages))
+        batch = read_batch(messages)
+        fingerprints = self._fingerprints(batch)
+        return take_winners(batch, fingerprints, self._mark(batch, fingerprints))
 
     def forget(self, message: Any) -> None:
         """Lets the next copy of the message through, as a handler that failed should."""
@@ -65,10 +67,9 @@ class ContentDeduplicator(ContentBase):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _judge(self, batch: list[Message]) -> list[Message]:
-        fingerprints = self._fingerprints(batch)
+    def _mark(self, batch: list[Any], fingerprints: list[bytes]) -> set[bytes]:
         try:
-            return take_winners(batch, fingerprints, self._store.mark(fingerprints))
+            return self._store.mark(fingerprints)
         except StoreError as error:
             error.messages = batch
             raise

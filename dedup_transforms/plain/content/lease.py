@@ -1,7 +1,8 @@
 """One `claim` of a message: taken before its handler runs, and then either marked or freed."""
 
 import secrets
-from typing import TYPE_CHECKING, Any, TypeAlias
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 from dedup_transforms.core.errors import SettingError
 from dedup_transforms.core.micros import DurationLike, read_duration, show_duration
@@ -13,11 +14,12 @@ if TYPE_CHECKING:
     from dedup_transforms.plain.content.redis_store import RedisStore
 
 Store: TypeAlias = "Receipts | RedisStore"
+_read_text: Final = lru_cache(read_duration)
 
 
 class Lease:
     def __init__(self, store: Store, message: Any, fingerprint: bytes, length: DurationLike) -> None:
-        self._length = read_duration(length, "lease")
+        self._length = (_read_text if isinstance(length, str) else read_duration)(length, "lease")
         if not self._length:
             raise SettingError("$lease must be above zero")
         self.fingerprint = fingerprint
