@@ -86,7 +86,9 @@ def take_turns(
 
 def print_ratio(medians: Mapping[str, Cost], one: str, other: str) -> None:
     if one in medians and other in medians:
-        print(f"  {one}: {medians[other].seconds / medians[one].seconds:.2f} times the speed of {other}")
+        wall, processor, _ = (b / a for a, b in zip(medians[one], medians[other], strict=True))
+        by_processor = "" if "PySpark" in other else f"; {processor:.2f} by processor time"
+        print(f"  {one}: {wall:.2f} times the speed of {other}{by_processor}")
 
 
 def installed(*peers: str) -> list[str]:
@@ -181,7 +183,10 @@ def main() -> None:
     parser.add_argument("--keys", type=int, default=10_000_000)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--slow-runs", type=int, default=1, help=f"for {', '.join(SLOW_SIDES)}")
+    parser.add_argument("--one-core", action="store_true", help="for every side")
     args = parser.parse_args()
+    if args.one_core:
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     compileall.compile_dir(dedup_transforms.__path__[0], quiet=1)  # as pip does, and has for the peers
     for name in args.only:
         with tempfile.TemporaryDirectory() as folder:

@@ -43,6 +43,7 @@ def duckdb_distinct(source: str, folder: str) -> None:
     suffix = Path(source).suffix
     kind = "json" if suffix == ".jsonl" else suffix[1:]
     query = f"COPY (SELECT DISTINCT ON (id) * FROM read_{kind}($source)) TO $target (FORMAT {kind})"
+    duckdb.execute(f"SET threads = {len(os.sched_getaffinity(0))}")
     duckdb.execute(query, {"source": source, "target": f"{folder}/unique{suffix}"})
 
 

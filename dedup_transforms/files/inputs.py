@@ -14,6 +14,7 @@ from dedup_transforms.files.job import Job
 from dedup_transforms.files.merging import merge_by_rank, with_ranks
 from dedup_transforms.files.packer import Packer
 from dedup_transforms.files.packs import FilePack
+from dedup_transforms.formats.background import read_ahead
 from dedup_transforms.formats.blocks import Block, Fields, Layout, Reader
 from dedup_transforms.formats.detect import open_reader
 from dedup_transforms.formats.errors import FileError
@@ -23,6 +24,7 @@ from dedup_transforms.formats.streams import open_raw, size_of
 
 CHUNK_BYTES = 2 << 20
 _FEWEST_CHUNK_BYTES: Final = 64 << 10
+_LARGE_CHUNK_BYTES: Final = 256 << 10  # with many inputs they are smaller, and get no thread each
 _MOST_OPEN_FILES: Final = 64
 
 
@@ -135,10 +137,13 @@ class Inputs:
         if reader.layout != self._layouts.get(name):
             raise FileError(f"{name} has changed since the run started")
         skip, counted = self._positions[source], 0
-        for block in reader.blocks:
-            if self._total_bytes:
-                self._bytes_read += file.tell() - counted
-                counted = file.tell()
+        blocks: Iterator[tuple[Block, int]] = (
+            (b, file.tell() if self._total_bytes else 0) for b in reader.blocks
+        )
+        if _LARGE_CHUNK_BYTES <= self._chunk_bytes < (self._sizes[source] or 0):
+            blocks = read_ahead(blocks)
+        for block, reached in blocks:
+            self._bytes_read, counted = self._bytes_read + reached - counted, reached
             if skip < len(block.lines):
                 yield self.packer.read(source, self._adopt(reader, block)).part(skip)
             skip = max(skip - len(block.lines), 0)

@@ -9,9 +9,10 @@ from typing import Final
 import numpy as np
 
 from dedup_transforms.core.micros import NEVER
+from dedup_transforms.core.rules.first import running_maximum
 from dedup_transforms.core.rules.ledger import Ledger, Times, Verdicts, rows_to_bytes
 from dedup_transforms.core.rules.rules import LATE, UNIQUE
-from dedup_transforms.core.rules.table import HIGH, TIME, Rows
+from dedup_transforms.core.rules.table import HIGH, TIME, Rows, firsts
 from dedup_transforms.files.advice import Retries
 from dedup_transforms.files.disk import writing
 
@@ -89,10 +90,8 @@ def _match_up(rows: Rows) -> tuple[Rows, Times]:
     """Returns one row a key, and for each repeat in turn the time of its key's last emitted record."""
     order = rows[:, HIGH].argsort(kind="stable")
     by_key = rows.take(order, axis=0)
-    is_first = np.r_[True, by_key[1:, HIGH] != by_key[:-1, HIGH]]
-    # Ranks stand in for times, so that one running maximum can start afresh with each key.
-    times, ranks = np.unique(by_key[:, _EMITTED], return_inverse=True)
-    offsets = is_first.cumsum() * len(times)
+    is_first, own = firsts(by_key[:, HIGH]), by_key[:, _EMITTED]
+    lowest = own.min(where=own != NEVER, initial=rows[:, TIME].min())  # as NEVER would make the span too wide
     emitted = np.empty(len(rows), np.int64)
-    emitted[order] = times[np.maximum.accumulate(ranks + offsets) - offsets]
+    emitted[order] = running_maximum(np.maximum(own, lowest), is_first)
     return np.maximum.reduceat(by_key, np.flatnonzero(is_first)), emitted.compress(rows[:, _EMITTED] == NEVER)

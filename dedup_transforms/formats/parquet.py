@@ -21,7 +21,7 @@ from dedup_transforms.core.records.arrow import ArrowRows, has_column, read_rows
 from dedup_transforms.core.records.arrow_rows import take_rows
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.formats.archives import COMPRESSED
-from dedup_transforms.formats.background import Background, read_ahead
+from dedup_transforms.formats.background import Background
 from dedup_transforms.formats.blocks import (
     FRACTIONS,
     INTEGERS,
@@ -50,7 +50,6 @@ _KINDS: Final = {
 _ROW_GROUP_BYTES: Final = 16 << 20
 _MOST_BATCH_ROWS: Final = 16_384
 _WORST_BATCH_CHUNKS: Final = 16
-_LARGE_CHUNK_BYTES: Final = 256 << 10  # with many inputs they are smaller, and get no thread each
 
 _open_file = partial(pq.ParquetFile, buffer_size=64 << 10, pre_buffer=False, page_checksum_verification=True)
 
@@ -102,15 +101,13 @@ def _open(name: str, raw: io.BufferedReader) -> Any:
 
 def _batches(raw: io.BufferedReader, file: Any, chunk_bytes: int) -> Iterator[Any]:
     # Arrow can't read a nested dictionary in a batch that spans row groups.
-    batches: Iterator[Any] = (
+    return (
         batch
         for group in range(file.num_row_groups)
         for batch in file.iter_batches(
             _batch_rows(raw, file, group, chunk_bytes), row_groups=[group], use_threads=False
         )
     )
-    is_long = chunk_bytes >= _LARGE_CHUNK_BYTES and file.metadata.num_rows > 2 * _MOST_BATCH_ROWS
-    return read_ahead(batches) if is_long else batches
 
 
 def _batch_rows(raw: io.BufferedReader, file: Any, at: int, chunk_bytes: int) -> int:

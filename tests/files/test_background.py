@@ -1,5 +1,6 @@
 """Work that a second thread does gives the same bytes, and the same errors."""
 
+import gzip
 import subprocess
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dedup_transforms.cli.main import main
-from tests.files.conftest import contents, limited_command
+from tests.files.conftest import contents, limited_command, write
 
 IDS = [f"{serial * 7919 % 50_000:040}" for serial in range(60_000)]
 
@@ -38,6 +39,13 @@ def test_damage_that_is_read_ahead_is_named_in_its_turn(refusal):
         file.seek(start)
         file.write(b"\xff" * 64)
     assert "in.parquet is damaged after row 40000" in refusal("in.parquet --key id")
+
+
+def test_an_archive_that_is_read_ahead_is_read_to_its_end(dedup, refusal, sizes):
+    sizes(256 << 10)
+    packed = gzip.compress(Path("in.csv").read_bytes(), 0)
+    assert dedup(write("a.csv.gz", packed) + " --key id").counts == (50_000, 10_000, 0, 0)
+    assert "b.csv.gz is cut off" in refusal(write("b.csv.gz", packed[:-9]) + " --key id")
 
 
 def test_large_and_small_writes_keep_their_order(dedup):

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -15,8 +16,8 @@ A, B = "1.000000000000000001", "1.000000000000000002"
 def run_release(tmp_path_factory):
     trees = {name: released.checkout(tmp_path_factory.mktemp("release"), name) for name in released.COMMITS}
 
-    def call(release, words, status=0):
-        command = [*COMMAND, *words.split(), "--state", "keys", "--runner", "inline"]
+    def call(release, words, status=0, start=COMMAND):
+        command = [*start, *words.split(), "--state", "keys", "--runner", "inline"]
         environment = {**os.environ, "PYTHONPATH": str(trees[release])}
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == status, done.stderr
@@ -69,7 +70,7 @@ def test_earlier_outputs_are_seeds_though_they_hold_placeholders(run_release, de
 
 
 @pytest.mark.parametrize("release", released.COMMITS)
-def test_a_run_that_a_release_left_unfinished_is_finished(run_release, dedup, release):
+def test_a_run_that_a_release_left_unpublished_is_finished(run_release, dedup, release):
     write("a.csv", "id,t\n" + "".join(f"{n // 2},{n // 2}\n" for n in range(20)))
     words = "a.csv --key id --time t --allowed-lateness 1s"
     os.makedirs("out/unique.csv")  # so that it fails as it gives the outputs their names
@@ -77,3 +78,22 @@ def test_a_run_that_a_release_left_unfinished_is_finished(run_release, dedup, re
     os.rmdir("out/unique.csv")
     resumed = dedup(f"{words} --state keys", output="out")
     assert (resumed.counts, resumed["unique.csv"]) == ((10, 10, 0, 0), dedup(words)["unique.csv"])
+
+
+ON_A_SMALL_DISK = """
+import resource, sys
+from dedup_transforms.cli.main import main
+from dedup_transforms.files import inputs, run
+inputs.CHUNK_BYTES, run.SEGMENT_RECORDS = 500, 50
+resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
+sys.exit(main(["files", *sys.argv[1:]]))
+"""
+
+
+@pytest.mark.parametrize("release", released.COMMITS)
+def test_a_run_that_a_release_left_half_read_is_finished(run_release, dedup, release):
+    write("a.csv", "id,t\n" + "".join(f"{n // 2},{n // 2}\n" for n in range(4000)))
+    words = "a.csv --key id --time t --allowed-lateness 1s"
+    run_release(release, f"{words} --output out", 2, [sys.executable, "-B", "-c", ON_A_SMALL_DISK])
+    assert os.path.exists("keys")
+    assert contents(dedup(f"{words} --state keys", output="out").folder) == contents(dedup(words).folder)
