@@ -19,7 +19,7 @@ _REMEDIES: Final = {
     "key": "Name a field that every record has a value in",
     "time": "Check --time, and say how to read it with --time-format or --time-unit",
     "version": "Give --order-by a field that every record has a number or a time in",
-    "payload": "Check what is compared",
+    "payload": "Check what is compared, and any --delete-when",
 }
 
 

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Final
 
 from dedup_transforms.core.errors import BadRecord, brief
+from dedup_transforms.core.records.expression import Expression
 from dedup_transforms.core.records.fields import MISSING, get_field
 from dedup_transforms.files.drift import KeyForm
 from dedup_transforms.files.job import Job
@@ -26,6 +27,7 @@ CHUNK_BYTES = 2 << 20
 _FEWEST_CHUNK_BYTES: Final = 64 << 10
 _LARGE_CHUNK_BYTES: Final = 256 << 10  # with many inputs they are smaller, and get no thread each
 _MOST_OPEN_FILES: Final = 64
+_ALL_TEXT: Final = (".csv", ".tsv", ".log")
 
 
 class Inputs:
@@ -66,6 +68,12 @@ class Inputs:
                 file.close()
             if not self._names and self._layouts:
                 break
+        for reading in (*self._job.settings.selectors, self._job.delete_when):
+            if isinstance(reading, Expression) and reading.needs_types and self.layout.extension in _ALL_TEXT:
+                raise FileError(
+                    f"the fields of {self.layout.shape} are text, and {brief(reading.text)} compares one with"
+                    " another kind of value: write it as text, such as '1', or '' for an empty cell"
+                )
         if any(not self.layout.keeps(layout) for layout in self._layouts.values()):
             self.notes.append(
                 "the inputs' columns differ, or come from folders, so the outputs are not the inputs byte for"

@@ -233,6 +233,15 @@ def test_a_delete_that_is_the_latest_leaves_no_row_and_holds_off_older_versions(
     assert run("c", (7, 1, 3, "c")) == [[7], [], [], []]
 
 
+@pytest.mark.parametrize("condition", ["gone == `1`", "gone != `null`", "id && !(`0` == gone)"])
+def test_a_condition_that_no_cell_of_text_could_tell_is_refused(dedup, refusal, condition):
+    records = [{"id": 1, "v": 1, "gone": 1}]
+    assert "are text" in refusal(f"{save('in.csv', records)} {BY_V} --delete-when '{condition}'")
+    assert dedup(f"{save('in.jsonl', records)} {BY_V} --delete-when '{condition}'").summary["deleted"] == 1
+    for fitting in ("gone", "gone == '1'", "to_number(gone) == `1`"):
+        assert dedup(f'in.csv {BY_V} --delete-when "{fitting}"').summary["deleted"] == 1
+
+
 def matches(text):
     rows = map(json.loads, text.splitlines())
     return [(row["line"], row["output"], row["matched_file"], row["matched_line"]) for row in rows]

@@ -61,6 +61,11 @@ class Expression(Computed):
         """Whether it says no more than a field name does."""
         return _as_name(self._tree) is not None
 
+    @property
+    def needs_types(self) -> bool:
+        """Whether it compares a field with a value other than text, which no text would equal."""
+        return _needs_types(self._tree)
+
     def evaluate(self, record: Any) -> Any:
         """The value for a record, with None for what is missing. Raises if a function refuses a value."""
         return _INTERPRETER.visit(self._tree, _listed(record))
@@ -119,6 +124,14 @@ def _check_call(name: str, count: int) -> None:
     wanted = _Functions.FUNCTION_TABLE[name]["signature"]
     if count < len(wanted) or (count > len(wanted) and not wanted[-1].get("variadic")):
         raise ValueError(f"{name}() takes {len(wanted)} argument{'s' * (len(wanted) > 1)}, not {count}")
+
+
+def _needs_types(node: _Node) -> bool:
+    children = [child for child in node["children"] if isinstance(child, dict)]
+    is_typed = any(child["type"] == "literal" and not isinstance(child["value"], str) for child in children)
+    if node["type"] == "comparator" and is_typed and any(map(_as_name, children)):
+        return True
+    return any(map(_needs_types, children))
 
 
 def _as_name(node: _Node) -> str | None:
