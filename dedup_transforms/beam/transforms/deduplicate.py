@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime, tzinfo
 from functools import partial
-from typing import ClassVar, Final, Literal, TypeAlias
+from typing import Any, ClassVar, Final, Literal, TypeAlias
 
 import apache_beam as beam
 from apache_beam.transforms.window import WindowFn
@@ -180,10 +180,13 @@ class DeduplicateEvents(JudgingTransform):
         if warning := cap_warning(settings.rules):
             LOGGER.warning("%s", warning)
 
+    def expand(self, source: beam.PCollection) -> Any:
+        if self._is_deterministic and not source.is_bounded:
+            raise SettingError("$deterministic needs bounded input: a stream is judged as it comes")
+        return super().expand(source)
+
     def _judge(self, source: beam.PCollection, ladder: Ladder | None) -> DeduplicateOutputs:
         layout, settings = self._layout, self._settings
-        if self._is_deterministic and ladder:
-            raise SettingError("$deterministic needs bounded input: a stream is judged as it comes")
         if ladder is None and settings.rules.max_keys is not None and settings.times.event_time is None:
             raise SettingError("$max_keys forgets the oldest keys, so it needs times: give $event_time")
         feed = feed_of(source)

@@ -101,7 +101,7 @@ def test_what_cannot_work_is_refused_by_name():
         (stream, {"seen_since": None}, "unbounded: give event_time, and seen_since"),
         (stream, {"seen_since": "yesterday"}, "seen_since must be a time"),
         (stream, {"seen_since": "2200-01-01T00:00:00Z"}, "seen_since is more than max_future ahead"),
-        (kafka, {}, "seen is not available where ReadKafka feeds"),
+        (kafka, {"parse": dict}, "seen is not available where ReadKafka feeds"),
     ]
     for at, (source, changes, message) in enumerate(cases):
         with pytest.raises((ValueError, TypeError), match=message):
