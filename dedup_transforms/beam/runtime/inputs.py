@@ -23,10 +23,6 @@ def element_coder(source: beam.PCollection) -> beam.coders.Coder:
     return beam.coders.registry.get_coder(source.element_type or Any)
 
 
-def has_schema(source: beam.PCollection) -> bool:
-    return isinstance(element_coder(source), beam.coders.RowCoder)
-
-
 def runs_on_flink(pcoll: beam.PCollection) -> bool:
     """A portable runner may be Flink too."""
     return runs_on(pcoll, "FlinkRunner", "PortableRunner")

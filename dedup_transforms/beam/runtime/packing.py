@@ -12,7 +12,7 @@ from apache_beam.utils import windowed_value
 from numpy.typing import NDArray
 
 from dedup_transforms.beam.runtime.capture import Capture
-from dedup_transforms.beam.runtime.inputs import check_input, element_coder, has_schema
+from dedup_transforms.beam.runtime.inputs import check_input, element_coder
 from dedup_transforms.beam.runtime.internals import GLOBAL_ONCE, QuickDoFn, with_windowing
 from dedup_transforms.beam.runtime.reporting import error_row, report_invalid
 from dedup_transforms.core.errors import BadRecord
@@ -154,8 +154,9 @@ def run_packer(source: beam.PCollection, packer: PackFn) -> tuple[beam.PCollecti
     outputs = source | names.PACK >> step.with_outputs(names.INVALID_TAG, main="packs")
     packs, invalid = outputs.packs, outputs[names.INVALID_TAG]
     packs.element_type = beam.typehints.KV[int, bytes]
+    has_schema = isinstance(element_coder(source), beam.coders.RowCoder)
     # Under any other coder an element may break its own type hints, as invalid ones often do.
-    element = beam.typehints.Optional[source.element_type] if has_schema(source) else Any
+    element = beam.typehints.Optional[source.element_type] if has_schema else Any
     invalid.element_type = RowTypeConstraint.from_fields(
         [("element", element), ("msg", str), ("stack", str), ("reason", str)]
     )

@@ -23,6 +23,7 @@ from dedup_transforms.core.shard.messages import Pack, encode
 from dedup_transforms.core.shard.state import ShardState
 
 _LINGER_ON_FLINK: Final = 10 * SECOND
+_STATES: Final = (names.HEADER_STATE, names.LOG_STATE, names.WAITING_STATE, *names.SPARE_BAGS)
 _SPARES: Final = [
     inspect.Parameter(
         name,
@@ -61,8 +62,8 @@ class ShardFn(QuickDoFn):
         timers: Any = beam.DoFn.TimerParam(TIMERS),
         *spares: Any,
     ) -> Iterator[Any]:
-        by_name = dict(zip(names.SPARE_BAGS, spares, strict=True))
-        return self._step(message[0], message_event(message[1]), header, log, waiting, timers, by_name)
+        states = dict(zip(_STATES, (header, log, waiting, *spares), strict=True))
+        return self._step(message[0], message_event(message[1]), states, timers)
 
     @userstate.on_timer(TIMERS)
     @with_spare_bags
@@ -77,19 +78,11 @@ class ShardFn(QuickDoFn):
         timers: Any = beam.DoFn.TimerParam(TIMERS),
         **spares: Any,
     ) -> Iterator[Any]:
-        return self._step(number, timer_event(tag, timestamp.micros), header, log, waiting, timers, spares)
+        states = dict(zip(_STATES, (header, log, waiting), strict=False)) | spares
+        return self._step(number, timer_event(tag, timestamp.micros), states, timers)
 
-    def _step(
-        self,
-        number: int,
-        event: Event,
-        header: Any,
-        log: Any,
-        waiting: Any,
-        timers: Any,
-        spares: dict[str, Any],
-    ) -> Iterator[Any]:
-        states = {names.HEADER_STATE: header, names.LOG_STATE: log, names.WAITING_STATE: waiting, **spares}
+    def _step(self, number: int, event: Event, states: dict[str, Any], timers: Any) -> Iterator[Any]:
+        header = states[names.HEADER_STATE]
         while True:
             state = ShardState(number, header.read() or None, lambda bag: states[bag].read(), worker_cache())
             effects = self.machine.step(state, event, wall_clock())

@@ -44,10 +44,9 @@ class JudgingTransform(beam.PTransform):
     def expand(self, source: beam.PCollection) -> Any:  # Beam warns of any type but its own
         settings = self._settings
         ladder = ladder_for(source, self._ladder, settings.lateness)
-        if settings.parse is None:
-            if any(field is CONTENT for field in self._fields.values()):
-                check_content(source)
-            check_fields(source, None, **self._fields)
+        if settings.parse is None and any(field is CONTENT for field in self._fields.values()):
+            check_content(source)
+        check_fields(source, settings.parse, **self._fields)
         outputs = self._judge(source, ladder)
         always_empty = () if settings.rules.compares else ("conflicts",)
         feed = feed_of(outputs["late"])

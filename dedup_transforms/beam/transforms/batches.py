@@ -14,9 +14,10 @@ from dedup_transforms.beam.runtime.reporting import count
 from dedup_transforms.beam.runtime.unpacking import Unpack
 from dedup_transforms.beam.transforms.deduplicate import DeduplicateEvents
 from dedup_transforms.clock import wall_clock
-from dedup_transforms.core.errors import BadRecord
-from dedup_transforms.core.records.arrow import ArrowRows, read_rows
+from dedup_transforms.core.errors import BadRecord, SettingError, brief
+from dedup_transforms.core.records.arrow import ArrowRows, has_column, read_rows
 from dedup_transforms.core.records.arrow_rows import filter_rows, take_rows
+from dedup_transforms.core.records.expression import names_read
 from dedup_transforms.core.records.frames import frame_advice
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.messages import Judged
@@ -38,6 +39,9 @@ class _PackBatches(PackFn):
                 warn("frame", "%s", message := f"{message}: {advice}")
             yield self.invalid(element, stamp, BadRecord("unparseable", message))
             return
+        for name in names_read(*self.settings.selected.get("compare", ())):
+            if self.settings.parse is None and not has_column(element.schema, name):  # or none would conflict
+                raise SettingError("$compare reads the column $name, which the table lacks", name=brief(name))
         kind = _TABLE if isinstance(element, pa.Table) else _BATCH
         for batch in (element if kind == _TABLE else pa.Table.from_batches([element])).to_batches(_MOST_ROWS):
             stamps = self.times_from(np.full(batch.num_rows, stamp, np.int64))

@@ -1,6 +1,6 @@
 """A shard as a state machine: `step(state, event, now)` returns the effects that its runner must apply.
 
-The machine follows the watermark (ladder.py), and tells its holder (holders.py) when to judge and when to
+The machine follows the watermark (ladder.py), and tells its holder (stores.py) when to judge and when to
 forget. What it has stored says which state it is in:
 
                  Greeting, and any Seeds   End, or a Tick too far ahead

@@ -203,9 +203,9 @@ def test_a_misspelt_compare_field_is_warned_of(caplog):
     assert "fields of compare" in caplog.text
 
 
-def test_a_misspelt_compare_field_is_warned_of_in_batches(caplog):
-    FN_API.batch(DeduplicateBatches("id", compare="cnets"), [pa.table({"id": [1], "cents": [1]})])
-    assert "fields of compare" in caplog.text
+def test_a_misspelt_compare_column_is_refused():
+    with pytest.raises(Exception, match="compare reads the column 'cnets', which the table lacks"):
+        FN_API.batch(DeduplicateBatches("id", compare=["id", "cnets"]), [pa.table({"id": [1], "cents": [1]})])
 
 
 def test_batches_of_a_type_that_arrow_can_t_take_from(layout):
