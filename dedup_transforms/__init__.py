@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from dedup_transforms.beam.transforms.split_late import SplitLate as SplitLate
     from dedup_transforms.core.records.expression import Expression as Expression
     from dedup_transforms.core.records.keys import CONTENT as CONTENT
-    from dedup_transforms.kafka.job import KafkaJob as KafkaJob
-    from dedup_transforms.kafka.transforms import ReadKafka as ReadKafka
-    from dedup_transforms.kafka.transforms import WriteKafkaOnce as WriteKafkaOnce
+    from dedup_transforms.kafka.beam.job import KafkaJob as KafkaJob
+    from dedup_transforms.kafka.beam.transforms import ReadKafka as ReadKafka
+    from dedup_transforms.kafka.beam.transforms import WriteKafkaOnce as WriteKafkaOnce
     from dedup_transforms.plain.bounded import BoundedDedupe as BoundedDedupe
     from dedup_transforms.plain.content.batching import AsyncContentDeduplicator as AsyncContentDeduplicator
     from dedup_transforms.plain.content.deduplicator import ContentDeduplicator as ContentDeduplicator
@@ -38,15 +38,15 @@ _MODULES = {
     "DeduplicateSimilar": "beam.transforms.similar",
     "InProgress": "plain.content.errors",
     "Expression": "core.records.expression",
-    "KafkaJob": "kafka.job",
+    "KafkaJob": "kafka.beam.job",
     "KeepLatest": "beam.transforms.latest",
     "Match": "similar.texts",
     "NearDuplicateFilter": "plain.near_filter",
-    "ReadKafka": "kafka.transforms",
+    "ReadKafka": "kafka.beam.transforms",
     "SplitLate": "beam.transforms.split_late",
     "StoreError": "plain.content.errors",
     "StreamDeduplicator": "plain.stream",
-    "WriteKafkaOnce": "kafka.transforms",
+    "WriteKafkaOnce": "kafka.beam.transforms",
     "WriteToSql": "sql.sink",
 }
 __all__ = list(_MODULES)

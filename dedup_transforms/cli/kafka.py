@@ -1,4 +1,4 @@
-"""`dedup-transforms kafka`: from topics to topics and a table, on Flink or in this process."""
+"""`dedup-transforms kafka`: from topics to topics and a table, in this process or on Flink."""
 
 import argparse
 import importlib
@@ -10,6 +10,6 @@ from dedup_transforms.cli.kafka_request import read_request
 
 def run(args: argparse.Namespace, beam_args: Sequence[str]) -> int:
     request = read_request(args, beam_args)
-    way = "kafka_inline" if request.is_inline else "kafka_flink"  # only the second waits for Beam
+    way = "kafka_flink" if request.beam_args else "kafka_inline"  # only the first waits for Beam
     status: int = importlib.import_module(f"{__package__}.{way}").run(request)
     return status

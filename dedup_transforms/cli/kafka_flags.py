@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--topic",
         required=True,
         action="append",
-        help="the topic to read; its values are JSON. With --exactly-once, repeat it for several",
+        help="the topic to read; repeat it for several",
     )
     source.add_argument(
         "--kafka-key", action="store_true", help="use the Kafka key as the key; values may be anything"
@@ -67,12 +67,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--start-from",
         choices=["earliest", "latest"],
         default="earliest",
-        help="where to start with no savepoint and no committed offsets (default: earliest)",
+        help="where to start with no progress and no committed offsets (default: earliest)",
     )
     source.add_argument(
-        "--timestamp-type",
-        choices=["CreateTime", "LogAppendTime"],
-        help="the topic's message.timestamp.type (default: ask the broker, or else CreateTime)",
+        "--parse", metavar="MODULE:FUNCTION", help="turns a Kafka record into its fields (default: as JSON)"
     )
     source.add_argument(
         "--kafka-config", metavar="FILE", help="Kafka's client properties, such as SASL and TLS"
@@ -90,13 +88,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     outputs.add_argument(
         "--exactly-once",
         action="store_true",
-        help="write each record once, in transactions, and recover from the output topics. Without it, a"
-        " crash repeats some output",
+        help="each record is written once, in transactions (always so)",
     )
     outputs.add_argument(
         "--seen-since",
         metavar="TIME",
         help="the event time from which the unique topic is whole, if retention has cut it",
+    )
+    outputs.add_argument(
+        "--allow-lost-output", action="store_true", help="go on when the unique topic has lost records"
     )
     outputs.add_argument("--output-topic", metavar="TOPIC", help="for unique records, or the latest ones")
     outputs.add_argument(
@@ -124,12 +124,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     job = parser.add_argument_group(
         "the job",
-        "Beam's and Flink's own options pass through, such as --flink_master,\n"
-        "--job_endpoint, --parallelism, --checkpointing_interval and --savepoint_path.",
+        "It runs in this process, or on Flink with --flink_master or --job_endpoint. Beam's and\n"
+        "Flink's own options pass through, such as --parallelism and --savepoint_path.",
     )
-    job.add_argument(
-        "--runner", help="FlinkRunner (the default), or inline: exactly once in this process, with no Java"
-    )
+    job.add_argument("--runner", help="inline, or a Beam runner such as FlinkRunner")
     job.add_argument(
         "--layout",
         choices=["sharded", "by_time", "per_key"],
@@ -140,15 +138,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job.add_argument("--resolution", default="1s", metavar="DURATION", help="of the watermark (default: 1s)")
     job.add_argument("--key-version", metavar="TEXT", help="a savepoint is restored only under the same text")
     job.add_argument(
-        "--scalable",
-        nargs=0,
-        action=_PassToFlink,
-        dest="flink_args",
-        default=[],
-        help="let a job at parallelism 1 be restored at another; give it from the job's first start",
-    )
-    job.add_argument(
-        "--expansion-service", metavar="HOST:PORT", help="a running one for Kafka (default: Beam starts one)"
+        "--lanes",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        metavar="N|auto",
+        help="how many writers share the keys on Flink. One keeps each partition's order, and several only"
+        " each key's (default: auto with --kafka-key, and otherwise 1)",
     )
     for name in (*_FLINK_OPTIONS, *_FLINK_SWITCHES):
         nargs = 0 if name in _FLINK_SWITCHES else None

@@ -130,31 +130,6 @@ def read_settings(args: argparse.Namespace, **overrides: Any) -> Settings:
 
 def settings_arguments(args: argparse.Namespace, keyless: bool = False) -> dict[str, Any]:
     """The keyword arguments of `Settings.of`."""
-    arguments = {**rule_settings(args, keyless), "keeps_latest": args.keep == "latest"}
-    arguments.pop("shards", None)
-    return {**arguments, "order_by": args.order_by, "text_versions": args.text_versions}
-
-
-def keeps_latest(args: argparse.Namespace) -> bool:
-    """Also refuses the flags that don't go with the choice."""
-    if args.keep != "latest":
-        if args.order_by:
-            raise UsageError("--order-by needs --keep latest too")
-        return False
-    clashes = {
-        "--content": (args.content, "a new version would be another key, so give --key"),
-        "--lifetime": (args.lifetime is not None, "an older version would follow a newer one"),
-        "--expiry": (args.expiry != "fixed", "there is no lifetime to renew"),
-        "--max-keys": (args.max_keys is not None, "a key's version must be held while older ones can come"),
-    }
-    for flag, (is_given, reason) in clashes.items():
-        if is_given:
-            raise UsageError(f"{flag} doesn't go with --keep latest: {reason}")
-    return True
-
-
-def rule_settings(args: argparse.Namespace, keyless: bool = False) -> dict[str, Any]:
-    """The keyword arguments of `DeduplicateEvents`. `shards` is there only if it was given."""
     flags = {"--key-expr" if isinstance(field, Expression) else "--key" for field in args.key or ()}
     if len(flags) > 1:
         raise UsageError("give --key or --key-expr, not both: an expression can list fields, as [a, fold(b)]")
@@ -179,8 +154,10 @@ def rule_settings(args: argparse.Namespace, keyless: bool = False) -> dict[str, 
         "expiry": args.expiry,
         "max_keys": args.max_keys,
         "compare": CONTENT if args.compare_content else args.compare,
-        **({"allow_placeholders": True} if args.allow_placeholders else {}),
-        **({} if args.shards is None else {"shards": args.shards}),
+        "allow_placeholders": args.allow_placeholders,
+        "keeps_latest": args.keep == "latest",
+        "order_by": args.order_by,
+        "text_versions": args.text_versions,
     }
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass, field, replace
 from datetime import tzinfo
 from typing import Any, Final
@@ -103,6 +102,8 @@ class Settings:
         keys = (
             None if key is NO_KEY else KeyReader(key, compare, ignore, allow_placeholders=allow_placeholders)
         )
+        if keys and by_default:  # a shuffle can rename a record's class, which must not make a conflict
+            keys.has_class_names = False
         rules = Rules.from_settings(allowed_lateness, lifetime, expiry, max_keys, compare is not None)
         reader = TimeReader(time_unit, time_format, timezone, strict=lifetime is not None)
         return cls(
@@ -159,12 +160,6 @@ class Settings:
                 " meaning: leave one of the two out"
             )
         return replace(self, rules=self.rules.by_time())
-
-    def without_class_names(self) -> "Settings":
-        """Under which the name of a record's class is no part of its content."""
-        if keys := copy(self.keys):
-            keys.has_class_names = False
-        return replace(self, keys=keys)
 
     def continuing(self, stored: Mapping[str, str], current: Mapping[str, str] | None = None) -> "Settings":
         """These settings, reading records as the state with the description `stored` has them.

@@ -41,9 +41,18 @@ def changed_settings(stored: Mapping[str, str], current: Mapping[str, str]) -> s
     )
 
 
-def check_settings(stored: Mapping[str, str], current: Mapping[str, str]) -> None:
-    if changes := changed_settings(stored, current):
-        raise ValueError(
-            f"the saved state was written with other settings: {changes}."
+class ChangedSettings(ValueError):
+    def __init__(self, changes: str) -> None:
+        super().__init__(changes)
+        self.changes = changes
+
+    def __str__(self) -> str:
+        return (
+            f"the saved state was written with other settings: {self.changes}."
             " Put them back, or start without the saved state"
         )
+
+
+def check_settings(stored: Mapping[str, str], current: Mapping[str, str]) -> None:
+    if changes := changed_settings(stored, current):
+        raise ChangedSettings(changes)

@@ -5,5 +5,13 @@ class JobError(RuntimeError):
     """Going on could lose or double a record. The message says what to do."""
 
 
+class Fenced(JobError):
+    def __str__(self) -> str:
+        return (
+            "this writer was fenced: another job may be running on the same outputs, or this worker was"
+            " frozen and has been replaced"
+        )
+
+
 class Interrupted(RuntimeError):
     """Kafka failed a call, perhaps half done. Starting again from the last commit is safe."""

@@ -22,8 +22,9 @@ def faults(sent, received, lateness, replays=False, excused=()):
 
     for output, serial, message in received:
         original, acknowledged, valid = sent[serial]
-        if output == "invalid":
-            message = message._replace(headers=message.headers[:-2])  # the reason and the message
+        if output != "unique":
+            own = tuple(header for header in message.headers if not header[0].startswith("dedup-"))
+            message = message._replace(headers=own)
         if message != original:
             found["changed"].append(serial)
         if valid == (output == "invalid"):

@@ -117,4 +117,5 @@ def check_explanation(send, traffic):
     unique, duplicate = (dict(record.message.headers) for record in traffic.received()[-2:])
     held = datetime.fromisoformat(duplicate.pop("dedup-held-time").decode().replace("Z", "+00:00"))
     assert round(held.timestamp() * 1000) == first.timestamp
+    assert duplicate.pop("dedup-source").startswith(f"{traffic.topic}:".encode())
     assert (unique, duplicate) == ({"trace": b"1"}, {"trace": b"1", "dedup-key": first.key})

@@ -1,4 +1,4 @@
-"""The command with `--runner inline`, as a real process."""
+"""The inline command, as a real process."""
 
 import random
 import sys
@@ -17,7 +17,9 @@ RULES = ("--key=event_id", "--time=created_at", f"--allowed-lateness={LATENESS}"
 class Inline(Process):
     def __init__(self, folder, traffic, *flags, rules=RULES, address=None, program=KAFKA_COMMAND, **popen):
         self.traffic = traffic
-        command = [sys.executable, *program, "--runner=inline", *traffic.flags(address), *rules, *flags]
+        replaced = {flag.partition("=")[0] for flag in flags} - {"--topic"}
+        usual = [flag for flag in traffic.flags(address) if flag.partition("=")[0] not in replaced]
+        command = [sys.executable, *program, *usual, *rules, *flags]
         super().__init__(command, folder / f"inline-{time.monotonic_ns()}.log", cwd=ROOT, **popen)
 
     def __enter__(self):

@@ -2,8 +2,8 @@ import pytest
 
 from cluster.kafka import Kafka
 from cluster.processes import wait_for
-from dedup_transforms.kafka.broker import Broker
-from dedup_transforms.kafka.settings import ClientSettings
+from dedup_transforms.kafka.client.broker import Broker
+from dedup_transforms.kafka.client.settings import ClientSettings
 
 
 @pytest.mark.long

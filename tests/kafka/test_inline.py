@@ -143,13 +143,20 @@ def test_lost_input_stops_the_job_until_it_is_allowed(start, kafka, traffic, los
     assert len(traffic.received()) == (20 if loss == "made anew" else 25)
 
 
-def test_a_cut_unique_topic_needs_seen_since(start, kafka, traffic):
+def test_keys_outlast_the_unique_topics_retention_and_not_the_progress_topics(start, kafka, traffic):
     old = events(10, age=5)
     with start() as job:
         job.outputs(old)
-    kafka.delete_records(traffic.topic_of("unique"), 0, 5)
+    kafka.delete_records(traffic.topic_of("unique"), 0, -1)
+    with start() as job:
+        assert job.outputs(old) == {"duplicates"}
+    progress = f"{traffic.topic_of('unique')}-dedup-progress"
+    with start() as job:
+        job.wait_until_started()
+        kafka.delete_records(progress, 0, -1)
+        job.outputs([Message(None, b"?", now_ms())], valid=False)
     status, words = start().last_words()
-    assert (status, "retention has removed records" in words) == (2, True)
+    assert (status, "retention has removed entries" in words) == (2, True)
     job = start(f"--seen-since={old[-1].timestamp + 1}")
     assert (job.outputs(old), job.outputs(events(10))) == ({"late"}, {"unique"})
 

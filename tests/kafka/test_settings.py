@@ -19,10 +19,10 @@ from confluent_kafka.admin import (
 
 from cluster.kafka import new_identity
 from cluster.processes import wait_for
-from dedup_transforms.kafka import preflight as preflight_module
-from dedup_transforms.kafka.preflight import Preflight
-from dedup_transforms.kafka.properties import NotOnThisMachine, read_properties
-from dedup_transforms.kafka.settings import ClientSettings
+from dedup_transforms.kafka.client import preflight as preflight_module
+from dedup_transforms.kafka.client.preflight import Preflight
+from dedup_transforms.kafka.client.properties import NotOnThisMachine, read_properties
+from dedup_transforms.kafka.client.settings import ClientSettings
 
 SERVERS = "127.0.0.1:1"
 SECRET = "hunter2"
@@ -175,7 +175,7 @@ def test_a_secret_is_in_no_repr_and_no_later_error(tmp_path, monkeypatch):
 
 
 def test_the_check_imports_no_beam():
-    code = "import sys, dedup_transforms.kafka.preflight; sys.exit('apache_beam' in sys.modules)"
+    code = "import sys, dedup_transforms.kafka.client.preflight; sys.exit('apache_beam' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -5,6 +5,7 @@ import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from dedup_transforms import DeduplicateEvents, KeepLatest, ReadKafka, WriteKafkaOnce
+from dedup_transforms.kafka.beam.pipeline import feed_giving
 
 SERVERS = "127.0.0.1:9"
 
@@ -57,7 +58,7 @@ def test_the_latest_records_go_to_the_unique_topic():
     out = records | KeepLatest("id", "t", 10, order_by="v", parse=ReadKafka.parse_json)
     out | WriteKafkaOnce(SERVERS, "out", superseded="old")
     assert list(out) == ["latest", "superseded", "duplicates", "conflicts", "late", "invalid"]
-    assert records.batch_feed.target().topics == {out.latest.tag: "out", out.superseded.tag: "old"}
+    assert feed_giving(out.latest)._topics == {out.latest.tag: "out", out.superseded.tag: "old"}
 
 
 def test_flink_gets_the_options_that_the_guarantee_needs():
@@ -80,6 +81,14 @@ def test_the_names_that_a_savepoint_depends_on(has_more_steps):
     }
     assert inputs == {
         "Read/Read/Batches": ("dedup_transforms_766cae4d8279cb10", ["10Read/Start.None"]),
+        "Deduplicate/Read in parallel/Batches": (
+            "dedup_transforms_0a591acbd9eadfcf",
+            ["17Read/Read/Batches.ticks"],
+        ),
+        "Deduplicate/Sequence/Batches": (
+            "dedup_transforms_1d63665a1aff7b83",
+            ["25Deduplicate/Gather shares.None"],
+        ),
         "Deduplicate/Judge/ParDo(JudgeShard)": (
             "dedup_transforms_4f92482f6f960edf",
             ["17Read/Read/Batches.packs"],

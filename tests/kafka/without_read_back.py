@@ -1,10 +1,10 @@
-"""The command, broken: a recovery doesn't read the unique topic. The checker must notice."""
+"""The command, broken: a start doesn't restore its keys. The checker must notice."""
 
 import sys
 
 from dedup_transforms.cli.main import main
-from dedup_transforms.kafka import recovery
+from dedup_transforms.kafka.protocol.lane import Lane
 
 if __name__ == "__main__":
-    recovery.scan = lambda *_: ()
+    Lane.restore = lambda *_: iter(())
     sys.exit(main())

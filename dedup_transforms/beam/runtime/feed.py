@@ -1,11 +1,11 @@
 """A source that keeps its records in batches, and sends only their keys through the shards: ReadKafka."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import apache_beam as beam
 
-from dedup_transforms.beam.runtime.internals import transform_that_made
+from dedup_transforms.beam.runtime.internals import LateParDo, transform_that_made
 from dedup_transforms.core.settings import Settings
 
 
@@ -23,16 +23,19 @@ class Feed(Protocol):
     ) -> dict[str, beam.PCollection]:
         """The outputs, by their verdicts' names. `judge` adds the steps from packs to their verdicts."""
 
-    def writes(self, output: beam.PCollection) -> bool:
-        """Whether it keeps this output's records itself. Ask once the pipeline is whole."""
+    def keep(self, output: beam.PCollection) -> bool:
+        """For an output that nothing reads or discards, once the pipeline is whole. False if it can't."""
+
+    def wire(self, fn: Any) -> None:
+        """Tells one of its DoFns what the whole pipeline asks of it."""
 
 
-class FeedStep(beam.ParDo):
+class FeedStep(LateParDo):
     """A step that gives a feed's records, or its outputs."""
 
-    def __init__(self, fn: beam.DoFn, feed: Feed) -> None:
-        super().__init__(fn)
-        self.feed = feed
+    def __init__(self, fn: beam.DoFn, label: str, feed: Feed) -> None:
+        super().__init__(fn, feed.wire)
+        self.feed, self.label = feed, label
 
 
 def feed_of(output: beam.PCollection) -> Feed | None:

@@ -123,6 +123,30 @@ def pin_transform_id(output: beam.PCollection) -> None:
     output.pipeline.component_id_map._obj_to_id[step] = names.PINNED_ID.format(label_digest=label_digest)
 
 
+def name_as_output_of(output: beam.PCollection, sibling: beam.PCollection) -> None:
+    """Gives `output` the name that it would have if the step that made `sibling` had made it.
+
+    Flink finds a stage's saved state by the name of the stage's input.
+    """
+    name = sibling._unique_name().removesuffix(str(sibling.tag)) + output.tag
+    output._unique_name = lambda: name
+
+
+class LateParDo(beam.ParDo):
+    """`complete` is given the DoFn as the pipeline is serialised, to add what only the whole graph shows.
+
+    Beam copies a DoFn when it is applied, so nothing that it refers to could be filled in later.
+    """
+
+    def __init__(self, fn: beam.DoFn, complete: Callable[[Any], None]) -> None:
+        super().__init__(fn)
+        self._complete = complete
+
+    def to_runner_api_parameter(self, context: Any, **options: Any) -> Any:
+        self._complete(self.fn)
+        return super().to_runner_api_parameter(context, **options)
+
+
 def _steps(pipeline: beam.Pipeline) -> Iterator[Any]:
     """Those that are not composites, in the order in which they were applied."""
     steps = list(pipeline.transforms_stack[:1])

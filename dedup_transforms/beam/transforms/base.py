@@ -50,7 +50,7 @@ class JudgingTransform(beam.PTransform):
         outputs = self._judge(source, ladder)
         always_empty = () if settings.rules.compares else ("conflicts",)
         feed = feed_of(outputs["late"])
-        require_kept(outputs, self._discard.union(always_empty), feed.writes if feed else None)
+        require_kept(outputs, self._discard.union(always_empty), feed.keep if feed else None)
         if ladder:
             refuse_dropping_groupings(outputs, self._discard, most_behind(ladder, settings.rules.lateness))
         return outputs

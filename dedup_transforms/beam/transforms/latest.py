@@ -129,8 +129,6 @@ class KeepLatest(JudgingTransform):
             text_versions=text_versions,
             allow_placeholders=allow_placeholders,
         )
-        if compare is None:  # a shuffle can rename a record's class, which must not make a conflict
-            settings = settings.without_class_names()
         self._layout = _Versions(settings, DEFAULT_SHARDS if shards is None else shards)
         named = {"key": key, "event_time": event_time, "order_by": order_by, "compare": compare}
         super().__init__(

@@ -19,6 +19,10 @@ Judged = tuple[bytes, list[Item], list[int] | None, bytes]
 """A verdict for each record, the items that hold those records, and what `Reports` asks for."""
 
 
+FINGERPRINTED: Final = b"\xff"
+"""It starts a fingerprint that stands in for an encoded key, which never starts so."""
+
+
 class Reports(NamedTuple):
     """What is sent on besides the verdicts."""
 

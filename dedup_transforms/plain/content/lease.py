@@ -19,7 +19,9 @@ _read_text: Final = lru_cache(read_duration)
 
 class Lease:
     def __init__(self, store: Store, message: Any, fingerprint: bytes, length: DurationLike) -> None:
-        self._length = (_read_text if isinstance(length, str) else read_duration)(length, "lease")
+        self._length = (
+            _read_text(length, "lease") if isinstance(length, str) else read_duration(length, "lease")
+        )
         if not self._length:
             raise SettingError("$lease must be above zero")
         self.fingerprint = fingerprint

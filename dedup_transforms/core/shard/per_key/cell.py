@@ -13,7 +13,7 @@ from dedup_transforms.core.rules.rules import UNIQUE, Mark, Rules
 from dedup_transforms.core.rules.seen import SeenSet
 from dedup_transforms.core.shard.effects import Append, Clear, Count, Effect, Emit, SetTimers
 from dedup_transforms.core.shard.ladder import Ladder
-from dedup_transforms.core.shard.messages import KeyPack, Reports, encode
+from dedup_transforms.core.shard.messages import FINGERPRINTED, KeyPack, Reports, encode
 from dedup_transforms.core.shard.names import CELL_STATE, RELEASE_TAG
 
 _CELL_FORMAT: Final = 1
@@ -92,7 +92,8 @@ class CellKeeper:
             added | {mark for mark, own in zip(records.marks, verdicts, strict=True) if own == UNIQUE}
         )
         digests = [digest for _, digest in marks] if self.rules.compares else None
-        return rows_to_bytes(make_rows(fingerprint(key) * len(marks), [time for time, _ in marks], digests))
+        own = key[1:] if key.startswith(FINGERPRINTED) else fingerprint(key)
+        return rows_to_bytes(make_rows(own * len(marks), [time for time, _ in marks], digests))
 
     def _release_time(self, marks: list[Mark], ladder: Ladder) -> int:
         return ladder.release_time(marks[-1][0] + self.rules.span, self.rules.lateness)

@@ -7,15 +7,11 @@ from typing import Any
 import apache_beam as beam
 
 from dedup_transforms.beam.runtime.releases import require_beam
-from dedup_transforms.beam.runtime.reporting import count
-from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.errors import SettingError, brief
-from dedup_transforms.core.records.times import read_seen_since
 from dedup_transforms.kafka import records
-from dedup_transforms.kafka.feed import Feed, feed_of
-from dedup_transforms.kafka.reader import Source
-from dedup_transforms.kafka.settings import ClientSettings
-from dedup_transforms.kafka.writer import check_topics
+from dedup_transforms.kafka.beam.pipeline import KafkaFeed, Lanes, Writing, feed_giving
+from dedup_transforms.kafka.client.settings import ClientSettings
+from dedup_transforms.kafka.protocol.plan import Source, check_topics
 
 
 class ReadKafka(beam.PTransform):
@@ -35,8 +31,7 @@ class ReadKafka(beam.PTransform):
         allow_lost_input: Go on, with a warning, when unread records were deleted or a topic was made anew.
     """
 
-    parse_json = staticmethod(records.parse_json)
-    parse_exact_json = staticmethod(records.parse_exact_json)
+    parse_json = parse_exact_json = records.parse_json
 
     def __init__(
         self,
@@ -50,13 +45,13 @@ class ReadKafka(beam.PTransform):
     ) -> None:
         super().__init__()
         # Before that, Flink's runner keeps every position that a reader has left, and checkpoints only grow.
-        require_beam("2.77", "ReadKafka", "run the kafka command with --runner inline")
+        require_beam("2.77", "ReadKafka", "run the kafka command inline")
         self._settings = ClientSettings(bootstrap_servers, config)
         group_id = group_id or self._settings.group_id
         self._source = Source.from_settings(topics, group_id, start_from, allow_lost_input)
 
     def expand(self, begin: Any) -> beam.PCollection:
-        return Feed(self._settings, self._source).read(begin)
+        return KafkaFeed(self._settings, self._source).read(begin)
 
     def display_data(self) -> dict[str, Any]:
         return {"topics": ", ".join(self._source.topics), "start_from": self._source.start_from}
@@ -66,18 +61,22 @@ class WriteKafkaOnce(beam.PTransform):
     """Writes, exactly once, the outputs of a `DeduplicateEvents` or `KeepLatest` that `ReadKafka` feeds.
 
     It connects with the reader's `config`, and keeps its progress in the topic UNIQUE-dedup-progress. A job
-    that starts with no savepoint rebuilds its keys from the output topics.
+    that starts with no savepoint restores its keys from that topic.
 
     Args:
         bootstrap_servers: The reader's.
         unique: The topic for unique records, or for the latest ones. Only one job may write to it.
-        late: The topic for late records. An output that has no topic is dropped.
+        late: The topic for late records. It needs one, unless the transform discards them.
         invalid: The topic for invalid records, which gain the headers `dedup-reason` and `dedup-message`.
-        conflicts: The topic for conflicts.
+        conflicts: The topic for conflicts. After `KeepLatest`, it is by default the invalid one.
         duplicates: The topic for duplicates.
         superseded: The topic for superseded records, after `KeepLatest`.
         seen_since: The event time from which the unique topic is whole. It is needed when retention has
             removed keys that still matter. Records from before it are then late.
+        lanes: How many writers share the keys: a number, or "auto" for the parallelism. One keeps each
+            partition's order, and several only each key's. By default it is "auto" where the key is the Kafka
+            key, and otherwise 1.
+        allow_lost_output: Go on, with a warning, when the unique topic has lost records that were written.
     """
 
     def __init__(
@@ -91,6 +90,8 @@ class WriteKafkaOnce(beam.PTransform):
         duplicates: str | None = None,
         superseded: str | None = None,
         seen_since: float | str | datetime | None = None,
+        lanes: Lanes = None,
+        allow_lost_output: bool = False,
     ) -> None:
         super().__init__()
         others = {"late": late, "invalid": invalid, "conflicts": conflicts, "duplicates": duplicates}
@@ -100,33 +101,27 @@ class WriteKafkaOnce(beam.PTransform):
         }
         check_topics((), self._topics)
         self._servers = bootstrap_servers
-        read_seen_since(seen_since)  # its meaning is checked once the transform is known
-        self._seen_since = seen_since
+        self._writing = Writing(seen_since, lanes, allow_lost_output)
 
     def expand(self, outputs: Any) -> beam.PCollection:
         named = outputs if isinstance(outputs, Mapping) else {}
         given = {"unique" if name == "latest" else name: output for name, output in named.items()}
-        feed = feed_of(given.get("unique"))
+        feed = feed_giving(given.get("unique"))
         if feed is None or any(given.get(name) is not output for name, output in feed.outputs.items()):
             raise ValueError(
                 "WriteKafkaOnce takes all the outputs of a DeduplicateEvents or KeepLatest that ReadKafka"
                 " feeds, with no step between, on Flink or Prism: (pipeline | ReadKafka(...) |"
                 " DeduplicateEvents(...)) | WriteKafkaOnce(...)"
             )
-        if self._servers != feed.settings.bootstrap_servers:
+        if self._servers != feed.client.bootstrap_servers:
             raise SettingError(
                 "$bootstrap_servers must be the reader's, $given",
-                given=brief(feed.settings.bootstrap_servers),
+                given=brief(feed.client.bootstrap_servers),
             )
         for output, topic in self._topics.items():
             feed.add_topic(output, topic)
-        feed.seen_since = feed.criteria.read_seen_since(self._seen_since, wall_clock())
-        return feed.settled | "Count" >> beam.FlatMap(_count_commit)
+        feed.write(self._writing)
+        return feed.settled | "Done" >> beam.Filter(bool)  # a composite needs a step
 
     def display_data(self) -> dict[str, Any]:
         return dict(self._topics)
-
-
-def _count_commit(_: bytes) -> tuple[()]:
-    count("kafka_commits", 1)
-    return ()

@@ -5,14 +5,10 @@ import re
 from pathlib import Path
 from typing import Final
 
+import javaproperties
+
 from dedup_transforms.core.errors import brief
 
-# A comment, or a setting with its continued lines.
-_ENTRY = re.compile(r"[#!].*|((?=\S)(?:\\[\s\S]|.)+)")
-_CONTINUATION = re.compile(r"\\\n[ \t]*")
-_PROPERTY = re.compile(r"\s*([^\s=:]+)\s*[=:\s]\s*(.*)")
-_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)")
-_ESCAPED: Final = {"n": "\n", "r": "\r", "t": "\t", "f": "\f"}
 _LOGIN_OPTION = re.compile(r"""([\w.]+)\s*=\s*(?:(["'])((?:\\.|(?!\2)[^\\])*)\2|([^\s;"']+))""")
 # What Kafka takes for a reference, and those of them that need no plugin.
 REFERENCE: Final = re.compile(r"\$\{[^}:]*:[^}]*\}")
@@ -27,24 +23,13 @@ class NotOnThisMachine(ValueError):
 
 def read_properties(path: str | Path) -> dict[str, str]:
     """Reads a Java properties file, such as Kafka's own tools take."""
-    properties: dict[str, str] = {}
-    for entry in filter(None, _ENTRY.findall(Path(path).read_text(encoding="utf-8-sig"))):
-        if not (match := _PROPERTY.fullmatch(_CONTINUATION.sub("", entry))):
-            # The line itself may be a password.
-            raise ValueError(f"setting {len(properties) + 1} in {path} is not of the form name=value")
-        properties[match[1]] = _ESCAPE.sub(_unescape, match[2])
-    return properties
-
-
-def _unescape(match: re.Match[str]) -> str:
-    code = match[1]
-    return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, code)
+    return javaproperties.loads(Path(path).read_text(encoding="utf-8-sig"))
 
 
 def read_login(jaas: str) -> dict[str, str]:
     """The options of a `sasl.jaas.config`, such as `username`."""
     options = _LOGIN_OPTION.findall(jaas)
-    return {name: bare or _ESCAPE.sub(_unescape, quoted) for name, _, quoted, bare in options}
+    return {name: bare or javaproperties.unescape(quoted) for name, _, quoted, bare in options}
 
 
 def check_references(setting: str, text: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Final, NamedTuple, TypeVar
 from confluent_kafka import Consumer, KafkaException, Producer
 
 from dedup_transforms.core.errors import brief
-from dedup_transforms.kafka.properties import (
+from dedup_transforms.kafka.client.properties import (
     REFERENCE,
     NotOnThisMachine,
     check_references,
@@ -26,6 +26,7 @@ Client = TypeVar("Client")
 # The reader and the writer set these. A user may give only a value that changes nothing.
 _RESERVED: Final[dict[str, tuple[str, ...]]] = {
     "isolation.level": ("read_committed",),
+    "check.crcs": ("true",),
     "enable.auto.commit": ("false",),
     "auto.commit.enable": ("false",),
     "enable.auto.offset.store": ("false",),

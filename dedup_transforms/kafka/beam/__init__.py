@@ -1,0 +1,1 @@
+"""The transforms, and the DoFns around the parts in `runner`."""

@@ -1,0 +1,1 @@
+"""Kafka itself, through confluent-kafka. It knows nothing of keys or verdicts."""

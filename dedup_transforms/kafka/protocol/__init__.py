@@ -1,0 +1,1 @@
+"""Exactly once: lanes, their changelog, and what reads and writes for them."""

@@ -1,0 +1,76 @@
+"""From a batch of Kafka records to their keys and times."""
+
+from collections.abc import Iterable
+from typing import Final
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from dedup_transforms.core.errors import BadRecord, describe_error
+from dedup_transforms.core.extractor import Extractor
+from dedup_transforms.core.micros import NEVER, SECOND
+from dedup_transforms.core.records.parsed import Beside, Reading
+from dedup_transforms.core.rules.table import TIME
+from dedup_transforms.core.settings import Settings
+from dedup_transforms.kafka.client.batch import Columns
+from dedup_transforms.kafka.protocol.position import Span, slices
+from dedup_transforms.kafka.records import parse_batch
+
+# As milliseconds these are the first months of 1970, and as seconds the years 2001 to 2286.
+_IN_SECONDS: Final = 1_000_000 * SECOND, 10_000_000 * SECOND
+
+
+class Problem(msgspec.Struct, array_like=True):
+    """Why a record is invalid, as an error row says it."""
+
+    reason: str
+    msg: str
+    stack: str = ""
+
+    @classmethod
+    def of(cls, reason: str, error: Exception) -> "Problem":
+        return cls(reason, *describe_error(error))
+
+
+class Batch(msgspec.Struct):
+    """What is read, judged and committed as one."""
+
+    records: Columns
+    spans: list[Span]
+    packed_times: bytes = b""
+    problems: dict[int, Problem] = {}
+
+    @classmethod
+    def of(cls, records: Columns, spans: list[Span], reading: Reading) -> "Batch":
+        times = np.full(len(records), NEVER)
+        times[reading.valid] = reading.rows[:, TIME]
+        problems = {at: Problem.of(error.reason, error) for at, error in reading.problems.items()}
+        return cls(records, spans, times.tobytes(), problems)
+
+    def times(self) -> NDArray[np.int64]:
+        """Each record's event time. An invalid one has NEVER."""
+        return np.frombuffer(self.packed_times, np.int64)
+
+    def share(self, chosen: NDArray[np.bool_]) -> "Batch":
+        """Some of its records, in all of its spans."""
+        positions = np.flatnonzero(chosen)
+        spans = [Span.of(span.end, span.offsets()[chosen[own]]) for span, own in slices(self.spans)]
+        problems = {int(positions.searchsorted(at)): why for at, why in self.problems.items() if chosen[at]}
+        return Batch(self.records.take(positions.tolist()), spans, self.times()[chosen].tobytes(), problems)
+
+
+def read_records(
+    settings: Settings, records: Columns, now: int, unreadable_headers: Iterable[int] = (), **how: bool
+) -> Reading:
+    """`how` are the options of `Extractor`."""
+    unreadable = BadRecord("unparseable", "a header's name is not UTF-8, so the headers are left out")
+    problems, stamps = dict.fromkeys(unreadable_headers, unreadable), None
+    if settings.times.event_time is None:
+        stamps = records.stamps()
+        for at in np.flatnonzero((stamps >= _IN_SECONDS[0]) & (stamps < _IN_SECONDS[1])).tolist():
+            cause = f"the Kafka timestamp {records.timestamps[at]} is in seconds, and must be in milliseconds"
+            problems[at], stamps[at] = BadRecord("bad_time", cause), NEVER
+    parsed = parse_batch(settings.parse, records, settings.fields)
+    known = Beside(parsed, len(records), {}, problems) if problems else parsed
+    return Extractor(settings, **how).read(known, now, stamps)
