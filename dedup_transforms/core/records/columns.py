@@ -4,7 +4,6 @@ Plain text and numbers are read in bulk. Any other value, and every fault, goes 
 so this file only ever repeats their answer faster. Tests hold it to that.
 """
 
-import io
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -18,7 +17,6 @@ import ciso8601
 import numpy as np
 from numpy.typing import NDArray
 
-from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.micros import (
     EARLIEST,
     LATEST,
@@ -30,98 +28,17 @@ from dedup_transforms.core.micros import (
 )
 from dedup_transforms.core.records.fields import MISSING, Field, Name, without
 from dedup_transforms.core.records.key_columns import encode_column, join_columns
-from dedup_transforms.core.records.keys import TEXT_TAG, LongNumber, encode_key, fingerprint
-from dedup_transforms.core.records.parsed import Column as Column
-from dedup_transforms.core.records.parsed import Reading as Reading
-from dedup_transforms.core.records.parsed import as_list
+from dedup_transforms.core.records.keys import TEXT_TAG, LongNumber, encode_key
+from dedup_transforms.core.records.parsed import Column, as_list
 from dedup_transforms.core.records.placeholders import find_suspects, is_suspect
 from dedup_transforms.core.records.reading import EventTimeReader, KeyReader
 from dedup_transforms.core.records.spans import Spans
 from dedup_transforms.core.records.times import LOOKALIKES, TimeReader, guess_unit
 from dedup_transforms.core.records.versions import VersionReader, encode_instant, time_versions
-from dedup_transforms.core.rules.ledger import make_rows
-from dedup_transforms.core.rules.table import TIME
 
 _NULL: Final = encode_key(None)
 _EPOCH: Final = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _ZEROED: Final = bytes.maketrans(b"123456789", b"0" * 9)
-
-
-def read_columns(
-    keys: KeyReader | None,
-    time_reader: EventTimeReader | None,
-    count: int,
-    column: Callable[[Field], Column | None],
-    record: Callable[[int], Any],
-    now: int,
-    stamps: NDArray[np.int64] | None = None,
-) -> Reading:
-    """Reads `count` records.
-
-    `column(name)` gives a field's values, with None for the whole or for any one that it can't tell.
-    `record(position)` gives a whole record, or raises BadRecord. Where `time_reader` names no event time,
-    `stamps` are the times; with no reader they are taken unchecked, and with no stamps they are 0.
-    """
-    encoded = read_keys(keys, count, column)
-    times = np.zeros(count, np.int64) if stamps is None else stamps
-    if time_reader is not None and time_reader.event_time is not None:
-        times = read_times(time_reader, count, column, now)
-    unread = times == NEVER
-    if time_reader is not None and time_reader.max_future is not None:
-        unread |= times > now + time_reader.max_future
-    compares = keys is not None and keys.compare is not None
-    if compares:
-        unread[:] = True
-    elif not all(encoded):
-        unread |= np.fromiter(map(len, encoded), np.intp, count) == 0
-
-    digests = np.zeros(count, np.int64) if compares else None
-    problems = {}
-    for position in np.flatnonzero(unread).tolist():
-        try:
-            whole = record(position)
-            if keys is not None and not encoded[position]:
-                encoded[position] = keys.read_key(whole)
-            time = int(times[position])
-            if time_reader is not None and (time == NEVER or not time_reader.is_plausible(time, now)):
-                if time_reader.event_time is None:
-                    raise time_reader.too_far_ahead(time)
-                times[position] = time_reader.read_time(whole, now)
-            if keys is not None and digests is not None:
-                digests[position] = keys.read_digest(whole)
-        except BadRecord as problem:
-            problems[position] = problem
-
-    fingerprints = io.BytesIO()  # a join would hold each as an object, at twice the cost
-    fingerprints.writelines(map(fingerprint, encoded))
-    rows = make_rows(fingerprints.getvalue(), times, digests)
-    if not problems:
-        return Reading(rows, np.arange(count), encoded, problems)
-    valid = np.delete(np.arange(count), list(problems))
-    return Reading(rows[valid], valid, [encoded[position] for position in valid.tolist()], problems)
-
-
-def with_versions(
-    reading: Reading,
-    order_by: VersionReader | None,
-    column: Callable[[Field], Column | None],
-    record: Callable[[int], Any],
-) -> Reading:
-    """Adds the rows' versions, which with no `order_by` are their times. A row that has none is invalid."""
-    if order_by is None:
-        return reading._replace(versions=time_versions(reading.rows[:, TIME]))
-    positions, problems = reading.valid.tolist(), dict(reading.problems)
-    versions = [b""] * len(positions)
-    for row in [row for row, version in enumerate(versions) if not version]:
-        try:
-            versions[row] = order_by.read(record(positions[row]))
-        except BadRecord as problem:
-            problems[positions[row]] = problem
-    if len(problems) == len(reading.problems):
-        return reading._replace(versions=versions)
-    kept = [row for row, version in enumerate(versions) if version]
-    keys, problems = [reading.keys[row] for row in kept], dict(sorted(problems.items()))
-    return Reading(reading.rows[kept], reading.valid[kept], keys, problems, list(filter(None, versions)))
 
 
 def read_keys(keys: KeyReader | None, count: int, column: Callable[[Field], Column | None]) -> list[bytes]:

@@ -65,10 +65,3 @@ def rounded(value: Any) -> Any:
     if type(value) is list:
         return list(map(rounded, value))
     return float(value) if isinstance(value, LongNumber) else value
-
-
-keep_digits: Any = read_number
-
-
-def number_reader(_: Any) -> Any:
-    return read_number

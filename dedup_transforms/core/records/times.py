@@ -75,9 +75,6 @@ class TimeReader:
         self.zone = _read_zone(timezone)
         self.refuses_lookalikes = strict and self.unit is None
 
-    def take_doubts(self) -> dict[str, str]:
-        return {}
-
     def read(self, value: Any, now: int = LATEST) -> int:
         """Raises BadRecord for a value that is not one time. A date with no year is not far past `now`."""
         if isinstance(value, str):
