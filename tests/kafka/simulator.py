@@ -5,16 +5,16 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from dedup_transforms.core.shard.latest import LatestHolder
+from dedup_transforms.kafka.batch import Columns, Fetch, Run
+from dedup_transforms.kafka.broker import FENCED_MESSAGE, Topic
+from dedup_transforms.kafka.desk import Desk, DeskState
+from dedup_transforms.kafka.messages import decode_desk_message, to_desk
+from dedup_transforms.kafka.session import Place, Session
 
 from dedup_transforms.core.micros import SECOND
 from dedup_transforms.core.rules.rules import Verdict
 from dedup_transforms.core.shard.ladder import Ladder
-from dedup_transforms.kafka.batch import Columns, Fetch, Run
-from dedup_transforms.kafka.broker import FENCED_MESSAGE, Topic
-from dedup_transforms.kafka.desk import Desk, DeskState
 from dedup_transforms.kafka.errors import Interrupted, JobError
-from dedup_transforms.kafka.messages import decode_desk_message, to_desk
-from dedup_transforms.kafka.session import Place, Session
 from tests.beam.simulator import Job
 
 OPEN = object()

@@ -3,11 +3,11 @@
 import socket
 
 import pytest
+from dedup_transforms.kafka.properties import read_properties
 
 from dedup_transforms import KafkaJob
 from dedup_transforms.cli.main import main
 from dedup_transforms.kafka import preflight
-from dedup_transforms.kafka.properties import read_properties
 
 KEY = "--key id --allowed-lateness 1m"
 OUT = "--output-topic out --discard late,invalid"

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from dedup_transforms.kafka.progress import Entry
+from dedup_transforms.kafka.recovery import Recovery
 
 from cluster.traffic import Message, now_ms
 from dedup_transforms.core.micros import NEVER, SECOND
 from dedup_transforms.kafka.errors import Interrupted, JobError
 from dedup_transforms.kafka.inline import InlineJob
-from dedup_transforms.kafka.progress import Entry
-from dedup_transforms.kafka.recovery import Recovery
 from tests.kafka.inline import Inline
 from tests.kafka.simulator import Stored
 from tests.kafka.test_protocol import PROGRESS, Crash, World, run_with_faults, send_in_order

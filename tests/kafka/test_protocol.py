@@ -9,20 +9,20 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from dedup_transforms.kafka.desk import Desk, DeskState
+from dedup_transforms.kafka.messages import Shards
+from dedup_transforms.kafka.progress import Entry
+from dedup_transforms.kafka.reader import Source
+from dedup_transforms.kafka.recovery import Recovery
+from dedup_transforms.kafka.session import Place, Plan
+from dedup_transforms.kafka.writer import Target
 
 from dedup_transforms.core.micros import NEVER, SECOND
 from dedup_transforms.core.rules.rules import KEEP_FIRST_VERDICTS
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka import progress
-from dedup_transforms.kafka.desk import Desk, DeskState
 from dedup_transforms.kafka.errors import Interrupted, JobError
-from dedup_transforms.kafka.messages import Shards
-from dedup_transforms.kafka.progress import Entry
-from dedup_transforms.kafka.reader import Source
 from dedup_transforms.kafka.records import parse_json
-from dedup_transforms.kafka.recovery import Recovery
-from dedup_transforms.kafka.session import Place, Plan
-from dedup_transforms.kafka.writer import Target
 from tests.kafka.simulator import Attempt, Checkpoint, Kafka, Stored
 
 OUTPUTS = [verdict.output for verdict in KEEP_FIRST_VERDICTS]

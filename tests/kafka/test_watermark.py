@@ -2,14 +2,14 @@ import random
 
 import numpy as np
 import pytest
-
-from dedup_transforms.core.micros import NEVER, SECOND
-from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.batch import Columns, Fetch, Position
 from dedup_transforms.kafka.reader import Reader, Source
 from dedup_transforms.kafka.reading import make_batch
-from dedup_transforms.kafka.records import parse_json
 from dedup_transforms.kafka.watermark import Watermark
+
+from dedup_transforms.core.micros import NEVER, SECOND
+from dedup_transforms.core.settings import Settings
+from dedup_transforms.kafka.records import parse_json
 from tests.kafka.simulator import OPEN, Kafka, Stored
 
 NOW = 2_000_000_000
