@@ -14,8 +14,16 @@ from dedup_transforms.formats.errors import FileError
 class UsageError(Exception):
     """Ends the command with exit status 2 and one line that names the cause."""
 
+    status = 2
+
     def __str__(self) -> str:
         return printable(super().__str__())
+
+
+class Failure(UsageError):
+    """The settings may be right: a server failed the job, or it could not go on."""
+
+    status = 1
 
 
 def printable(text: str) -> str:

@@ -48,6 +48,12 @@ class _PassToFlink(argparse.Action):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help='any of these flags in TOML, as in allowed-lateness = "10m". Each is a variable too, as in'
+        " DEDUP_ALLOWED_LATENESS",
+    )
     source = parser.add_argument_group("input")
     source.add_argument("--bootstrap-servers", required=True, metavar="HOST:PORT")
     source.add_argument(

@@ -5,7 +5,7 @@ import logging
 from dataclasses import replace
 from typing import Any, Final
 
-from dedup_transforms.cli.errors import UsageError, quiet_libraries, say
+from dedup_transforms.cli.errors import Failure, UsageError, quiet_libraries, say
 from dedup_transforms.cli.kafka_request import Request
 from dedup_transforms.cli.options import naming_flags
 from dedup_transforms.kafka.errors import JobError
@@ -34,7 +34,7 @@ def run(request: Request) -> int:
     except JobError as error:
         raise UsageError(str(error)) from error
     except Exception as error:
-        raise UsageError(f"the job could not be submitted: {_last_line(error)}") from error
+        raise Failure(f"the job could not be submitted: {_last_line(error)}") from error
     say("The job is submitted. Flink's dashboard shows any failure that it restarts from.")
     if any(flag.startswith("--savepoint_path") for flag in request.beam_args):
         say("Check there that it takes a checkpoint: a refused restore is such a failure.")
@@ -76,6 +76,8 @@ def _build(request: Request) -> Any:
         )
         if (feed := feed_giving((records | "Deduplicate" >> deduplicate)["late"])) is None:
             raise UsageError("the job runs on Flink, on Prism, or with --runner inline")
+    except ConnectionError as error:
+        raise Failure(_last_line(error)) from error
     except (OSError, ValueError, RuntimeError) as error:
         raise UsageError(_last_line(error)) from error
     with naming_flags():

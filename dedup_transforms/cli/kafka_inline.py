@@ -6,7 +6,7 @@ import threading
 from contextlib import ExitStack
 from typing import Any, Final
 
-from dedup_transforms.cli.errors import UsageError, printable, say
+from dedup_transforms.cli.errors import Failure, UsageError, printable, say
 from dedup_transforms.cli.kafka_request import Request
 from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.settings import cap_warning
@@ -50,7 +50,7 @@ def run(request: Request) -> int:
                 LOGGER.warning("%s. Starting again from the last commit.", error)
                 stop.wait(_PAUSE_SECONDS)
             except (JobError, ValueError) as error:
-                raise UsageError(str(error)) from error
+                raise (Failure if job.has_started else UsageError)(str(error)) from error
     say("The job has ended.")
     return 0
 
@@ -64,6 +64,8 @@ def _build(request: Request) -> InlineJob:
         broker = Broker(request.client)
         if request.table:
             request.table.writer.check()
+    except ConnectionError as error:
+        raise Failure(str(error)) from error
     except (OSError, ValueError, JobError) as error:
         raise UsageError(str(error)) from error
     return InlineJob(broker, plan, wall_clock, request.args.explain)

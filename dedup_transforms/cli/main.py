@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Final, NoReturn
 
-from dedup_transforms.cli.errors import UsageError, quiet_libraries, say, silence
+from dedup_transforms.cli.config import with_config
+from dedup_transforms.cli.errors import Failure, UsageError, quiet_libraries, say, silence
 
 _PROGRAM: Final = "dedup-transforms"
 _COMMANDS: Final = {
@@ -67,18 +68,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = importlib.import_module(f"{__package__}.{name}")
         parser = _Parser(prog=f"{_PROGRAM} {name}", description=_COMMANDS[name])
         command.add_arguments(parser)
-        args = _parse(parser, words[1:])
+        args = _parse(parser, with_config(parser, words[1:], lambda: _beam_parser()._option_string_actions))
         status: int = command.run(args, args.beam_args)
         return status
     except UsageError as error:
         say(f"{_PROGRAM}: {error}")
-        return 2
+        return error.status
     except MemoryError:
         advice = (
             "give it more, or hold fewer keys with --time and a shorter --allowed-lateness, or --max-keys"
         )
         say(f"{_PROGRAM}: out of memory: {advice}")
-        return 2
+        return Failure.status if words[0] == "kafka" else UsageError.status
     except BrokenPipeError:
         silence(sys.stdout)
         return 0

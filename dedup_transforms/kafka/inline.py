@@ -33,11 +33,13 @@ class InlineJob:
 
     def __init__(self, broker: Broker, plan: Plan, clock: Callable[[], int], explains: bool = False) -> None:
         self.counts: Counter[str] = Counter()
+        self.has_started = False
         self._broker, self._plan, self._clock, self._explains = broker, plan, clock, explains
 
     def run(self, should_stop: Callable[[], bool]) -> None:
         """Restores its keys from the progress topic, and goes on until it is told to stop."""
         opening = Opening(self._broker, self._plan, None, self._clock)
+        self.has_started = True
         if any(should_stop() for _ in opening.steps()):
             return
         plan, (entry,) = opening.plan, opening.entries

@@ -3,15 +3,15 @@
 import socket
 
 import pytest
-from dedup_transforms.kafka.properties import read_properties
 
 from dedup_transforms import KafkaJob
 from dedup_transforms.cli.main import main
-from dedup_transforms.kafka import preflight
+from dedup_transforms.kafka.client import preflight
+from dedup_transforms.kafka.client.properties import read_properties
 
 KEY = "--key id --allowed-lateness 1m"
 OUT = "--output-topic out --discard late,invalid"
-REMOTE = "--job_endpoint {server} --expansion-service {server}"
+REMOTE = "--job_endpoint {server}"
 
 
 @pytest.fixture
@@ -24,10 +24,11 @@ def server():
 
 @pytest.fixture
 def complaint(server, capsys):
-    def run(flags):
+    def run(flags, status=2):
         address = f"127.0.0.1:{server.getsockname()[1]}"
-        words = f"kafka --bootstrap-servers {address} --topic in {flags.format(server=address)}".split()
-        assert main(words) == 2
+        servers = "" if "--bootstrap-servers" in flags else f"--bootstrap-servers {address}"
+        words = f"kafka {servers} --topic in {flags.format(server=address)}".split()
+        assert main(words) == status
         (line,) = capsys.readouterr().err.splitlines()
         return line
 
@@ -42,7 +43,8 @@ def complaint(server, capsys):
         (f"{KEY} --output-topic out --discard late", "give --invalid-topic, or --discard invalid"),
         (f"{KEY} {OUT} --runner inline --parallelism 2", "--parallelism is for a job on Flink"),
         (f"{KEY} {OUT} --runner inline --layout per_key", "not for --runner inline"),
-        (f"{KEY} {OUT} --seen-since 2024-05-01", "--seen-since needs --exactly-once"),
+        (f"{KEY} {OUT} --lanes 2", "--lanes is for a job on Flink, so give --flink_master"),
+        (f"{KEY} {OUT} --output-topic other", "--output-topic takes one value"),
         (f"{KEY} {OUT} --runner inline --time t --seen-since 2200-01-01T00:00Z", "ahead of the clock"),
         (f"{KEY} {OUT} --exactly-once --seen-since soon", "--seen-since must be a time"),
         (
@@ -50,7 +52,6 @@ def complaint(server, capsys):
             "--seen-since could be 2024-05-01T00:00:00Z or, as records' times are read, 2024-05-01T05:00:00Z",
         ),
         (f"{KEY} {OUT} --key-header id", "give --key-header or --key, not both"),
-        (f"{KEY} {OUT} --runner inline", "no Kafka broker can be reached"),
         (f"{KEY} {OUT} --compare amount", "give --conflicts-topic, or --discard conflicts"),
         (f"{KEY} {OUT} --conflicts-topic c", "--conflicts-topic needs --compare"),
         (f"{KEY} {OUT} --late-topic late", "--late-topic or --discard late, not both"),
@@ -67,16 +68,17 @@ def complaint(server, capsys):
         (f"{KEY} {OUT} --superseded-topic old", "--superseded-topic needs --keep latest"),
         (f"{KEY} {OUT} --delete-when gone", "--delete-when needs"),
         (f"{KEY} {OUT} --keep latest --time t --lifetime 1h", "--lifetime doesn't go with --keep latest"),
-        (f"{KEY} {OUT} --keep latest --time t --layout per_key", "per_key doesn't go with --keep latest"),
+        (
+            f"{KEY} {OUT} {REMOTE} --keep latest --time t --layout per_key",
+            "per_key doesn't go with --keep latest",
+        ),
         (f"{KEY} {OUT} --keep latest --time t --superseded-topic out", "is for unique records"),
-        (f"{KEY} {OUT} --keep latest --time t --runner inline", "no Kafka broker can be reached"),
         (f"--key id {OUT}", "give --allowed-lateness"),
         (f"--key id --allowed-lateness soon {OUT}", "--allowed-lateness must be"),
-        (f"{KEY} {OUT} --layout per_key --max-keys 5", "--max-keys"),
+        (f"{KEY} {OUT} {REMOTE} --layout per_key --max-keys 5", "--max-keys"),
         (f"{KEY} {OUT} --kafka-config /no/such.properties", "/no/such.properties"),
         (f"{KEY} {OUT} --savepoint_pth x", "did you mean --savepoint_path?"),
         (f"{KEY} {OUT} --savepoint_path=", "--savepoint_path is empty"),
-        (f"{KEY} {OUT} {REMOTE} --max_bundle_size 9", "no Kafka broker can be reached at 127.0.0.1:"),
         (f"{KEY} {OUT} {REMOTE} --bootstrap-servers kafka", "must be HOST:PORT, not 'kafka'"),
     ],
 )
@@ -84,16 +86,23 @@ def test_a_mistake_gets_one_line(complaint, flags, cause):
     assert cause in complaint(flags)
 
 
+@pytest.mark.parametrize(
+    "flags", ["", "--keep latest --time t --discard conflicts", f"{REMOTE} --max_bundle_size 9"]
+)
+def test_a_broker_that_is_down_is_no_wrong_setting(complaint, flags):
+    assert "no Kafka broker can be reached at 127.0.0.1:" in complaint(f"{KEY} {OUT} {flags}", status=1)
+
+
 def test_no_java_gets_one_line(complaint, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("JAVA_HOME", raising=False)
-    assert "Java was not found" in complaint(f"{KEY} {OUT}")
+    assert "Java was not found" in complaint(f"{KEY} {OUT} --flink_master {{server}}")
 
 
 def test_a_port_that_is_not_kafka_gets_one_line(complaint, server, monkeypatch):
     monkeypatch.setattr(preflight, "TIMEOUT_SECONDS", 0.5)
     server.listen()
-    assert "does not answer as a Kafka broker" in complaint(f"{KEY} {OUT} {REMOTE}")
+    assert "does not answer as a Kafka broker" in complaint(f"{KEY} {OUT} {REMOTE}", status=1)
 
 
 def test_a_program_is_refused_a_misspelt_savepoint():

@@ -122,7 +122,7 @@ def test_a_second_job_fences_the_first_though_it_was_frozen(start, traffic):
         second.wait_until_started()
         first.send_signal(signal.SIGCONT)
         status, words = first.last_words()
-    assert status == 2
+    assert status == 1
     assert "another job may be running" in words
     second.wait_for("all came out", traffic.has_come_out)
     check(traffic, LATENESS)
@@ -138,7 +138,7 @@ def test_lost_input_stops_the_job_until_it_is_allowed(start, kafka, traffic, los
     else:
         kafka.delete_records(traffic.topic, 0, 15)
     status, words = start().last_words()
-    assert (status, loss in words, "--allow-lost-input" in words) == (2, True, True)
+    assert (status, loss in words, "--allow-lost-input" in words) == (1, True, True)
     assert start("--allow-lost-input").outputs(events(10), partition=0) == {"unique"}
     assert len(traffic.received()) == (20 if loss == "made anew" else 25)
 
@@ -179,7 +179,7 @@ def test_a_record_too_large_for_its_topic_stops_the_job(start, traffic):
     job = start()
     traffic.send([Message(None, os.urandom(1_048_450), now_ms())], valid=False)
     status, words = job.last_words()
-    assert (status, "max.message.bytes" in words) == (2, True)
+    assert (status, "max.message.bytes" in words) == (1, True)
 
 
 def test_a_table_too_with_a_password_from_the_environment(start, kafka, traffic, tmp_path):

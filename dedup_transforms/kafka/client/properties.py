@@ -23,7 +23,12 @@ class NotOnThisMachine(ValueError):
 
 def read_properties(path: str | Path) -> dict[str, str]:
     """Reads a Java properties file, such as Kafka's own tools take."""
-    return javaproperties.loads(Path(path).read_text(encoding="utf-8-sig"))
+    lines = javaproperties.parse(Path(path).read_text(encoding="utf-8-sig"))
+    settings = [line for line in lines if isinstance(line, javaproperties.KeyValue)]
+    for number, setting in enumerate(settings, 1):
+        if setting.source.strip() == setting.key:  # It may be a password, which a later refusal would show.
+            raise ValueError(f"setting {number} in {path} is not of the form name=value")
+    return {setting.key: setting.value for setting in settings}
 
 
 def read_login(jaas: str) -> dict[str, str]:
