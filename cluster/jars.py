@@ -33,7 +33,8 @@ def flink_jars(series: str) -> list[Path]:
 
 
 def kafka_jars() -> list[Path]:
-    return _fetch(_HERE / "kafka-pom.xml")
+    jars = _fetch(_HERE / "kafka-pom.xml")
+    return [_compile([_HERE / "ManagedPolicy.java"], jars), *jars]
 
 
 def program_jars(pom: Path, source: Path) -> list[Path]:

@@ -101,6 +101,10 @@ class Traffic:
         """Deletes the input topic, and makes an empty one of its name."""
         self._kafka.delete_topic(self.topic)
         self._kafka.create_topics({self.topic: 2})
+        self.renew_producer()
+
+    def renew_producer(self) -> None:
+        """For when the broker has lost what the old one wrote."""
         self._producer.close()
         self._producer = Producer({"bootstrap.servers": self._kafka.address, **_PRODUCER})
 

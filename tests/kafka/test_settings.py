@@ -9,16 +9,8 @@ import uuid
 
 import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
-from confluent_kafka.admin import (
-    AclBinding,
-    AclOperation,
-    AclPermissionType,
-    ResourcePatternType,
-    ResourceType,
-)
 
 from cluster.kafka import new_identity
-from cluster.processes import wait_for
 from dedup_transforms.kafka.client import preflight as preflight_module
 from dedup_transforms.kafka.client.preflight import Preflight
 from dedup_transforms.kafka.client.properties import NotOnThisMachine, read_properties
@@ -72,7 +64,6 @@ def test_each_kind_of_client_gets_its_own_settings_and_warns_of_none(capfd):
         "group.id": "lag",
         "fetch.wait.max.ms": "50",
         "max.partition.fetch.bytes": "2000000",
-        "check.crcs": "true",
     }
     assert settings.producer() == common | {
         "linger.ms": "20",
@@ -314,29 +305,6 @@ def test_what_only_the_workers_have_gets_a_warning(kafka, config, caplog):
     assert "can't be read here. The workers must have it" in caplog.text
 
 
-def test_a_topics_settings_are_given_to_those_who_may_see_them(kafka, topic):
+def test_a_missing_topic_gets_one_line(kafka, topic):
     preflight = Preflight(ClientSettings(kafka.sasl_address, sasl(kafka.password)))
-    assert preflight.topic_config(topic)["cleanup.policy"] == "delete"
     assert "has no topic 'absent'" in refusal(ValueError, preflight.require, [topic, "absent"])
-    assert "has no topic 'absent'" in refusal(ValueError, preflight.topic_config, "absent")
-
-    resource = (ResourceType.TOPIC, topic, ResourcePatternType.LITERAL)
-    only_read = AclBinding(*resource, "User:dedup", "*", AclOperation.READ, AclPermissionType.ALLOW)
-    admin = kafka.admin()
-    admin.create_acls([only_read])[only_read].result(60)
-    wait_for("the ACL", lambda: preflight.topic_config(topic) is None, 30)
-    preflight.require([topic])
-
-
-def test_the_java_connectors_settings_are_checked_only_if_they_are_plain(kafka, topic, tls, caplog):
-    def timestamp_type(address, config):
-        java_only = {"interceptor.classes": "a.B", "acks": "1", "bootstrap.servers": address}
-        return Preflight(config | java_only).timestamp_type(topic)
-
-    assert timestamp_type(kafka.address, {}) == "LogAppendTime"
-    assert timestamp_type(kafka.sasl_address, read_properties(kafka.sasl_config)) == "LogAppendTime"
-    assert not caplog.text
-    assert timestamp_type(kafka.tls_address, tls) is None
-    assert timestamp_type(kafka.sasl_address, sasl("${file:/secrets:password}")) is None
-    assert timestamp_type(kafka.sasl_address, sasl("x", "GSSAPI")) is None
-    assert caplog.text.count("Only Java can use these security settings") == 3

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
+from dedup_transforms.core.errors import brief
 from dedup_transforms.kafka.client.batch import NO_EPOCH, Fetch, Offsets, Partition, Run
 from dedup_transforms.kafka.client.calls import CLIENT_LOGGER, PATIENCE_SECONDS, REFUSED, asking, explain
 from dedup_transforms.kafka.client.settings import ClientSettings
@@ -144,7 +145,7 @@ def _without_events(messages: list[Message], fetch: Fetch) -> list[Message]:
             cut = _CUT_AT.search(error.str())
             fetch.lost[partition] = int(cut[1]) if cut else None
         elif error.fatal() or error.code() in REFUSED:
-            raise explain(f"read partition {partition[1]} of {partition[0]}", error)
+            raise explain(f"read partition {partition[1]} of {brief(partition[0])}", error)
         else:
             CLIENT_LOGGER.warning("Reading from Kafka is held up: %s", error.str())
     return [message for message in messages if message.error() is None]

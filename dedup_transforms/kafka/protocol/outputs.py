@@ -12,7 +12,7 @@ from dedup_transforms.kafka.client.batch import NO_TIMESTAMP, Columns
 from dedup_transforms.kafka.client.broker import Broker, require_topics
 from dedup_transforms.kafka.errors import JobError
 from dedup_transforms.kafka.protocol.plan import Plan
-from dedup_transforms.kafka.protocol.position import Place
+from dedup_transforms.kafka.protocol.position import Place, advance
 from dedup_transforms.log import LOGGER
 
 TIMESTAMP_HEADER: Final = "dedup-timestamp"
@@ -95,17 +95,19 @@ class OutputTopics:
             return []
         topic = self.found[name]
         ends = self._broker.ends_with_epochs((name, number) for number in range(topic.partitions))
-        losses, doubtful = [], {}
-        for place in known:
+        losses, cuts, doubtful = [], {}, {}
+        furthest = advance({}, known)  # of several lanes
+        for place in furthest.values():
             end, epoch = ends.get(place.partition, (place.offset, place.epoch))
             if place.offset and topic.is_other_than(place.topic_id):
                 losses.append(f"the topic {brief(name)} was deleted and made anew")
-            elif end < place.offset:
-                losses.append(_was_cut(place, end))
-            elif epoch != place.epoch and place.offset:
-                doubtful[place.partition] = place
-        cuts = self._broker.cuts({part: (place.offset, place.epoch) for part, place in doubtful.items()})
-        losses += [_was_cut(doubtful[partition], cut) for partition, cut in cuts.items()]
+                continue
+            if end < place.offset:
+                cuts[place.partition] = end
+            if epoch != place.epoch and place.offset:
+                doubtful[place.partition] = place.offset, place.epoch
+        cuts |= self._broker.cuts(doubtful)
+        losses += [_was_cut(furthest[partition], cut) for partition, cut in cuts.items()]
         if losses and not self._target.allow_lost_output:
             raise JobError(
                 f"{losses[0]}, so records that were emitted are gone, and their retries would be dropped. To"
