@@ -151,6 +151,8 @@ class Kafka:
             "offsets.topic.num.partitions": 1,
             "transaction.state.log.replication.factor": brokers,
             "transaction.state.log.min.isr": brokers // 2 + 1,
+            "group.initial.rebalance.delay.ms": 0,
+            "group.min.session.timeout.ms": 1000,
             "transaction.state.log.num.partitions": 1,
             "transaction.abort.timed.out.transaction.cleanup.interval.ms": 1000,
             **self._security(),

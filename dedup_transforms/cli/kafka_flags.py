@@ -5,6 +5,7 @@ from typing import Any, Final
 
 from dedup_transforms.cli.options import add_keep_options, add_rule_options
 from dedup_transforms.cli.table_flags import add_table_options
+from dedup_transforms.core.errors import brief
 
 # Python's Beam learns of these only from the job server, and drops a misspelt one with a mere warning.
 # A job that was meant to restore a savepoint would then start empty, so they are checked here.
@@ -45,6 +46,13 @@ class _PassToFlink(argparse.Action):
         if value == "":
             parser.error(f"{flag} is empty")  # as from a shell variable that was never set
         args.flink_args = [*args.flink_args, f"{flag}={value}" if value else flag]
+
+
+def _read_address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (host.strip("[]") and port.isdecimal() and 0 < int(port) < 65536):
+        raise argparse.ArgumentTypeError(f"must be HOST:PORT, such as 127.0.0.1:9464, not {brief(text)}")
+    return host.strip("[]"), int(port)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -126,7 +134,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="drop these, instead of naming a topic: any of late,invalid,conflicts,failed (by the database)",
     )
 
+    outputs.add_argument("--create-topics", action="store_true", help="make missing ones like the input")
+
     add_table_options(parser)
+
+    service = parser.add_argument_group(
+        "as a service", "Start the same inline command again, and the second process stands by for the first."
+    )
+    service.add_argument(
+        "--http", type=_read_address, metavar="HOST:PORT", help="serve /metrics, /healthz and /readyz"
+    )
+    service.add_argument("--log-format", choices=["text", "json"], default="text")
 
     job = parser.add_argument_group(
         "the job",

@@ -8,7 +8,9 @@ from typing import Any, Final
 from dedup_transforms.cli.errors import Failure, UsageError, quiet_libraries, say
 from dedup_transforms.cli.kafka_request import Request
 from dedup_transforms.cli.options import naming_flags
+from dedup_transforms.kafka.client.broker import Broker
 from dedup_transforms.kafka.errors import JobError
+from dedup_transforms.kafka.protocol.outputs import make_missing
 
 with quiet_libraries():
     from dedup_transforms import DeduplicateEvents, KafkaJob, KeepLatest
@@ -65,6 +67,8 @@ def _build(request: Request) -> Any:
         writing = Writing(args.seen_since, args.lanes, args.allow_lost_output, insert)
     try:
         job = KafkaJob(args.bootstrap_servers, request.beam_args, config=request.config)
+        if args.create_topics:
+            make_missing(Broker(request.client), request.plan)
         job.require_topics(*source.topics, *topics.values())
         if request.table:
             request.table.writer.check()  # or a wrong one would show only as a job that restarts for ever

@@ -1,22 +1,28 @@
-"""Running the job in this process, until a signal ends it."""
+"""Running the job in this process, as one of any number of replicas, until a signal ends it."""
 
+import json
 import logging
 import signal
 import threading
 from contextlib import ExitStack
-from typing import Any, Final
+from dataclasses import replace
+from datetime import datetime, timezone
+from functools import partial
+from typing import Any
 
 from dedup_transforms.cli.errors import Failure, UsageError, printable, say
 from dedup_transforms.cli.kafka_request import Request
 from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.settings import cap_warning
 from dedup_transforms.kafka.client.broker import Broker
+from dedup_transforms.kafka.client.election import Election
 from dedup_transforms.kafka.client.preflight import Preflight
 from dedup_transforms.kafka.errors import Interrupted, JobError
 from dedup_transforms.kafka.inline import InlineJob
+from dedup_transforms.kafka.protocol.outputs import make_missing
+from dedup_transforms.kafka.service.monitor import Monitor
+from dedup_transforms.kafka.service.replica import Replica
 from dedup_transforms.log import LOGGER
-
-_PAUSE_SECONDS: Final = 1
 
 
 class _Lines(logging.Formatter):
@@ -24,7 +30,16 @@ class _Lines(logging.Formatter):
         return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {printable(record.getMessage())}"
 
 
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
+        line = {"time": time, "level": record.levelname, "message": record.getMessage()}
+        return json.dumps(line | getattr(record, "figures", {}))
+
+
 def run(request: Request) -> int:
+    is_json = request.args.log_format == "json"
+    tell = partial(LOGGER.info, "%s") if is_json else say
     stop = threading.Event()
     with ExitStack() as restore:
 
@@ -35,37 +50,65 @@ def run(request: Request) -> int:
         for number in (signal.SIGINT, signal.SIGTERM):
             restore.callback(signal.signal, number, signal.signal(number, finish))
         handler = logging.StreamHandler()
-        handler.setFormatter(_Lines())
+        handler.setFormatter(_JsonLines() if is_json else _Lines())
         LOGGER.addHandler(handler)
         LOGGER.setLevel(logging.INFO)
         restore.callback(LOGGER.removeHandler, handler)
-
-        job = _build(request)
-        for note in request.notes():
-            say(note)
-        while not stop.is_set():
-            try:
-                job.run(stop.is_set)
-            except (Interrupted, ConnectionError) as error:
-                LOGGER.warning("%s. Starting again from the last commit.", error)
-                stop.wait(_PAUSE_SECONDS)
-            except (JobError, ValueError) as error:
-                raise (Failure if job.has_started else UsageError)(str(error)) from error
-    say("The job has ended.")
+        try:
+            broker = _connect(request, stop)
+            for note in request.notes():
+                tell(note)
+            _serve(request, broker, stop)
+        except UsageError as error:
+            if not is_json:
+                raise
+            LOGGER.error("%s", error)
+            return error.status
+        tell("The job has ended.")
     return 0
 
 
-def _build(request: Request) -> InlineJob:
+def _connect(request: Request, stop: threading.Event) -> Broker:
     plan = request.plan
     if warning := cap_warning(plan.settings.rules, "--max-keys"):
         LOGGER.warning("%s", warning)
     try:
-        Preflight(request.client).require([*plan.source.topics, *plan.outputs.topics.values()])
+        outputs = [] if request.args.create_topics else plan.outputs.topics.values()
+        Preflight(request.client).require([*plan.source.topics, *outputs])
         broker = Broker(request.client)
         if request.table:
             request.table.writer.check()
-    except ConnectionError as error:
+        if request.args.create_topics:
+            make_missing(broker, plan)
+    except (ConnectionError, Interrupted) as error:
         raise Failure(str(error)) from error
     except (OSError, ValueError, JobError) as error:
         raise UsageError(str(error)) from error
-    return InlineJob(broker, plan, wall_clock, request.args.explain)
+    return broker
+
+
+def _serve(request: Request, broker: Broker, stop: threading.Event) -> None:
+    plan, target = request.plan, request.plan.outputs
+    if request.table:
+        insert = replace(request.table, count=lambda name, amount: job.counts.update({name: amount}))
+        plan = replace(plan, target=replace(target, insert=insert))
+    job: InlineJob = InlineJob(broker, plan, wall_clock, request.args.explain)
+    monitor = Monitor(broker, plan, job, wall_clock)
+    join = partial(Election, request.client, target.transactional_id(0), target.progress)
+    replica = Replica(broker, plan, job, monitor, join, wall_clock)
+    with ExitStack() as stack:
+        if address := request.args.http:
+            from dedup_transforms.kafka.service.web import serving  # slow to import
+
+            try:
+                stack.enter_context(serving(address[0], address[1], monitor))
+            except (OSError, UnicodeError) as error:
+                raise UsageError(
+                    f"--http can't listen on port {address[1]} of {address[0]}: {error}"
+                ) from error
+        stack.enter_context(monitor.running())
+        try:
+            replica.run(stop)
+        except (JobError, ValueError) as error:
+            raise (Failure if replica.has_started else UsageError)(str(error)) from error
+    monitor.report("ended")

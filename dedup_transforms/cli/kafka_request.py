@@ -52,6 +52,9 @@ class Request:
 
 def read_request(args: argparse.Namespace, beam_args: Sequence[str]) -> Request:
     options = _runner_options(args, [*beam_args, *args.flink_args])
+    if options and (args.http or args.log_format != "text"):
+        flag = "--http" if args.http else "--log-format"
+        raise UsageError(f"{flag} is for the inline job: Flink has its own metrics and logs")
     arguments = _arguments(args)
     try:
         config = read_properties(args.kafka_config) if args.kafka_config else None

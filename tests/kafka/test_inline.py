@@ -113,21 +113,6 @@ def test_only_an_open_transaction_holds_the_watermark_of_idle_partitions(kafka, 
         assert job.outputs(events(1, age=2 * DAY), partition=1) == {"late"}
 
 
-def test_a_second_job_fences_the_first_though_it_was_frozen(start, traffic):
-    first = start()
-    with traffic.load(per_second=500, restamp=True):
-        first.wait_for("records came out", traffic.received)
-        first.send_signal(signal.SIGSTOP)
-        second = start()
-        second.wait_until_started()
-        first.send_signal(signal.SIGCONT)
-        status, words = first.last_words()
-    assert status == 1
-    assert "another job may be running" in words
-    second.wait_for("all came out", traffic.has_come_out)
-    check(traffic, LATENESS)
-
-
 @pytest.mark.parametrize("loss", ["no longer in Kafka", "made anew"])
 def test_lost_input_stops_the_job_until_it_is_allowed(start, kafka, traffic, loss):
     with start() as job:

@@ -83,7 +83,7 @@ class Opening:
         require_topics(broker, plan.source.topics)
         self._outputs = OutputTopics(broker, plan, clock())
         self._outputs.make_progress()
-        log = Changelog(broker, (self._target.progress, 0), stable=True)
+        self.log = log = Changelog(broker, (self._target.progress, 0), stable=True)
         self.last = log.last()
         """Lane 0's, before any fencing."""
         self._check(log, [(log, self.last)] if self.last else [])

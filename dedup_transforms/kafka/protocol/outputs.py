@@ -19,6 +19,9 @@ TIMESTAMP_HEADER: Final = "dedup-timestamp"
 _LEAST_RETENTION: Final = 7 * 86_400 * SECOND
 _FOR_EVER: Final = 2**62
 _REFRESH_EVERY: Final = 60 * SECOND
+_INHERITED: Final = ("retention.ms", "min.insync.replicas")
+_KEEPS_ALL: Final = {"cleanup.policy": "delete", "unclean.leader.election.enable": "false"}
+_HEADERS_BYTES: Final = 16_384
 
 
 class OutputTopics:
@@ -136,6 +139,19 @@ class OutputTopics:
     def _wanted_retention(self) -> int:
         rules, ahead = self._plan.settings.rules, self._plan.settings.times.max_future or 0
         return max(2 * (rules.lateness + (rules.lifetime or 0) + ahead), _LEAST_RETENTION)
+
+
+def make_missing(broker: Broker, plan: Plan) -> None:
+    """Makes output topics like the first input, with room for any input's records and our headers."""
+    inputs, wanted = plan.source.topics, dict.fromkeys(plan.outputs.topics.values())
+    found = require_topics(broker, inputs) | broker.topics(list(wanted))
+    for name in (name for name in wanted if name not in found):
+        like, configs = found[inputs[0]], [broker.config(own) for own in inputs]
+        config = {setting: value for setting in _INHERITED if (value := configs[0].get(setting))}
+        if largest := max(int(own.get("max.message.bytes") or 0) for own in configs):
+            config["max.message.bytes"] = str(min(largest + _HEADERS_BYTES, 2**31 - 1))
+        broker.create(name, like.partitions, config | _KEEPS_ALL, like.replicas)
+        LOGGER.info("Made the topic %s.", name)
 
 
 def _was_cut(place: Place, cut: int) -> str:

@@ -1,0 +1,1 @@
+"""The inline job as a service: standing by, and saying how it is."""
