@@ -74,7 +74,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--kafka-key", action="store_true", help="use the Kafka key as the key; values may be anything"
     )
     source.add_argument(
-        "--key-header", metavar="NAME", help="use this header as the key; values may be anything"
+        "--key-header",
+        action="append",
+        metavar="NAME",
+        help="use this header as the key; repeat it for several",
+    )
+    source.add_argument(
+        "--key-topic",
+        action="store_true",
+        help="add the topic to the key. The flags for keys can be combined",
     )
     source.add_argument("--group-id", metavar="GROUP", help="commit the offsets that are done to this group")
     source.add_argument(
@@ -93,6 +101,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow-lost-input",
         action="store_true",
         help="go on when retention has deleted unread records, or the topic was made anew",
+    )
+    source.add_argument(
+        "--allow-invalid-start",
+        action="store_true",
+        help="go on when a new job's first records are all invalid",
     )
 
     add_rule_options(parser)
@@ -131,7 +144,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="OUTPUTS",
-        help="drop these, instead of naming a topic: any of late,invalid,conflicts,failed (by the database)",
+        help="drop these, instead of naming a topic: any of late,invalid,conflicts,tombstones,failed",
     )
 
     outputs.add_argument("--create-topics", action="store_true", help="make missing ones like the input")

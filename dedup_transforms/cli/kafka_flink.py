@@ -64,7 +64,15 @@ def _build(request: Request) -> Any:
         own = {name: given[name] for name in inspect.signature(kind).parameters if name in given}
         deduplicate = kind(**own, discard=["late", "invalid", "conflicts"])
         insert = request.table and replace(request.table, count=count)
-        writing = Writing(args.seen_since, args.lanes, args.allow_lost_output, insert)
+        target = request.plan.outputs
+        writing = Writing(
+            args.seen_since,
+            args.lanes,
+            args.allow_lost_output,
+            insert,
+            target.discards_tombstones,
+            target.has_trial,
+        )
     try:
         job = KafkaJob(args.bootstrap_servers, request.beam_args, config=request.config)
         if args.create_topics:

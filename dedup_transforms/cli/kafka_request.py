@@ -1,28 +1,27 @@
 """What the flags of `dedup-transforms kafka` ask for, once they are known to go together."""
 
 import argparse
-import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
 from dedup_transforms.cli.errors import UsageError
-from dedup_transforms.cli.options import naming_flags, settings_arguments
+from dedup_transforms.cli.kafka_keys import reading_arguments
+from dedup_transforms.cli.options import naming_flags
 from dedup_transforms.cli.table_flags import table_settings
 from dedup_transforms.clock import wall_clock
-from dedup_transforms.core.errors import brief
 from dedup_transforms.core.records.keys import CONTENT
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.client.properties import read_properties
 from dedup_transforms.kafka.client.settings import ClientSettings
 from dedup_transforms.kafka.protocol.plan import INLINE, Plan, Source, Target, check_topics
 from dedup_transforms.kafka.protocol.table import TableInsert, table_name
-from dedup_transforms.kafka.records import KeyBesideValue, parse_json, value_of
+from dedup_transforms.kafka.records import value_of
 from dedup_transforms.sql.rows import BY_EVENT_TIME
 from dedup_transforms.sql.writer import SqlWriter
 
 _SIDE_OUTPUTS: Final = ("late", "invalid", "conflicts", "duplicates", "superseded")
-_DISCARDABLE: Final = ("late", "invalid", "conflicts", "failed")
+_DISCARDABLE: Final = ("late", "invalid", "conflicts", "tombstones", "failed")
 _SINK_SETTINGS: Final = (
     *("key", "parse", "event_time", "time_unit", "time_format", "timezone", "lifetime"),
     *("allow_placeholders", "text_versions"),
@@ -69,7 +68,15 @@ def read_request(args: argparse.Namespace, beam_args: Sequence[str]) -> Request:
         )
         topics, table = _output_topics(args, inputs, settings), _table(args, arguments)
         seen_since = settings.read_seen_since(args.seen_since, wall_clock())
-    target = Target.of(source, topics, table, seen_since=seen_since, allow_lost_output=args.allow_lost_output)
+    target = Target.of(
+        source,
+        topics,
+        table,
+        seen_since=seen_since,
+        allow_lost_output=args.allow_lost_output,
+        discards_tombstones="tombstones" in _discarded(args),
+        has_trial=not args.allow_invalid_start,
+    )
     return Request(
         args, options, config, client, arguments, Plan(source, settings, target, job=INLINE), table
     )
@@ -94,32 +101,7 @@ def _arguments(args: argparse.Namespace) -> dict[str, Any]:
     if args.allowed_lateness is None:
         raise UsageError("give --allowed-lateness: how long after its time a record or a retry may come")
     _check_keep(args)
-    ways = {
-        "--kafka-key": args.kafka_key,
-        "--key-header": args.key_header,
-        "--key": args.key,
-        "--content": args.content,
-    }
-    given = [flag for flag, value in ways.items() if value]
-    if not given:
-        raise UsageError(
-            "say which records are the same: give --key-header NAME, --key FIELD, --kafka-key or --content"
-        )
-    if len(given) > 1:
-        raise UsageError(f"give {given[0]} or {given[1]}, not both")
-    parse: Any = _import_function(args.parse) if args.parse else parse_json
-    if args.kafka_key or args.key_header:
-        reads_fields = args.time or args.compare or args.ignore or args.parse
-        parse = KeyBesideValue(parse if reads_fields else None, args.key_header)
-        args.key = [parse.name]
-    return {**settings_arguments(args), "key_version": args.key_version, "parse": parse}
-
-
-def _import_function(name: str) -> Any:
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"--parse takes MODULE:FUNCTION, and {brief(name)} can't be had: {error}") from error
+    return reading_arguments(args)
 
 
 def _check_keep(args: argparse.Namespace) -> None:
@@ -138,6 +120,10 @@ def _check_keep(args: argparse.Namespace) -> None:
         raise UsageError(f"{flag} doesn't go with --keep latest")
 
 
+def _discarded(args: argparse.Namespace) -> set[str]:
+    return {name.strip() for names in args.discard for name in names.split(",")}
+
+
 def _output_topics(args: argparse.Namespace, inputs: Sequence[str], settings: Settings) -> dict[str, str]:
     """Each output's topic, once it is clear that nothing is dropped unasked."""
     if bool(args.output_db) != bool(args.output_table):
@@ -150,10 +136,10 @@ def _output_topics(args: argparse.Namespace, inputs: Sequence[str], settings: Se
     topics = {output: topic for output, topic in named.items() if topic}
     check_topics(inputs, topics)
 
-    discarded = {name.strip() for names in args.discard for name in names.split(",")}
+    discarded = _discarded(args)
     for name in sorted(discarded):
         if name not in _DISCARDABLE:
-            raise UsageError(f"--discard takes late, invalid, conflicts and failed, not {name!r}")
+            raise UsageError(f"--discard takes late, invalid, conflicts, tombstones and failed, not {name!r}")
         if name in topics:
             raise UsageError(f"give --{name}-topic or --discard {name}, not both")
     if "conflicts" in topics and not settings.rules.compares:

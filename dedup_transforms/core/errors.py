@@ -9,6 +9,8 @@ from typing import Any, Final, Literal
 
 Reason = Literal[
     "unparseable",
+    "tombstone",
+    "several_events",
     "missing_key",
     "bad_key",
     "missing_time",
@@ -35,6 +37,10 @@ class BadRecord(ValueError):
 
 class Doubtful(BadRecord):
     """A record that an earlier release let through, so that it may be among seeds."""
+
+
+def tombstone() -> BadRecord:
+    return BadRecord("tombstone", "the record is a tombstone: it has no value")
 
 
 _PAUSES: Final = (0.1, 0.4, 1.5)

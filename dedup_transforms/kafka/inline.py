@@ -121,7 +121,8 @@ class InlineJob:
         writer.write([judged])
         self._note(writer.last)
         for problem in judged.batch.problems.values():
-            warn_of_invalid(problem.reason)
+            if problem.reason != "tombstone" or not self._plan.outputs.discards_tombstones:
+                warn_of_invalid(problem.reason)
         is_new = judged.earlier == UNSETTLED
         counts = np.bincount(judged.verdicts[is_new], minlength=len(Verdict)).tolist()
         late_by = (judged.horizon - judged.batch.times()[is_new & (judged.verdicts == LATE)]).clip(0)

@@ -34,7 +34,7 @@ def test_every_output(flink, traffic, layout):
         traffic.send_events(1000, reach=1)
         traffic.send([new_event()._replace(headers=(("trace", b"\xff\0"), ("trace", b""), ("é", b"2")))])
         bad = {
-            Message(b"gone", None, now_ms()): b"unparseable",
+            Message(b"gone", None, now_ms()): b"tombstone",
             Message(None, b"\xff{", now_ms(), (("trace", b"1"),)): b"unparseable",
             Message(b"", b'{"created_at": 1}', now_ms()): b"missing_key",
             new_event(age=-7200)._replace(timestamp=now_ms()): b"future_time",

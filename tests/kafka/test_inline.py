@@ -161,7 +161,7 @@ def test_a_compacted_output_is_refused(start, kafka, traffic):
 
 
 def test_a_record_too_large_for_its_topic_stops_the_job(start, traffic):
-    job = start()
+    job = start("--allow-invalid-start")
     traffic.send([Message(None, os.urandom(1_048_450), now_ms())], valid=False)
     status, words = job.last_words()
     assert (status, "max.message.bytes" in words) == (1, True)

@@ -1,46 +1,108 @@
-import argparse
+"""What the flags make of a Kafka record."""
 
 import pytest
 
-from dedup_transforms import DeduplicateEvents, KafkaJob, log
-from dedup_transforms.cli import kafka as command
-from dedup_transforms.cli.kafka_request import _settings
-from dedup_transforms.kafka.records import KafkaRecord, KeyBesideValue, parse_exact_json
+from dedup_transforms import DeduplicateEvents, KafkaJob
+from dedup_transforms.cli.errors import UsageError
+from dedup_transforms.core.records.keys import encode_key
+from dedup_transforms.kafka.client.batch import Fetch, Run
+from dedup_transforms.kafka.protocol.reading import name_topics
+from dedup_transforms.kafka.records import KafkaRecord, KeyBesideValue, is_keyed_as_in_kafka
 from dedup_transforms.testing import run_stream
+from tests.kafka.values import columns, outcomes, settings_of
 
 A, B = "1.000000000000000001", "1.000000000000000002"
 
 
-def record(number):
-    return KafkaRecord(b"k", b'{"id": %b}' % number.encode(), [], 0)
-
-
-def test_parse_json_warns_only_when_it_rounds(caplog, monkeypatch):
-    monkeypatch.setattr(log, "_last_warned", {})
-    assert KafkaJob.parse_json(record("0.30000000000000004")) == {"id": 0.1 + 0.2}
-    assert not caplog.text
-    assert KafkaJob.parse_json(record(A)) == {"id": 1.0}
-    assert "--exact-numbers" in caplog.text
-    assert A not in caplog.text
+@pytest.mark.parametrize(
+    ("parse", "key"),
+    [
+        (KafkaJob.parse_json, "id"),
+        (KafkaJob.parse_exact_json, "id"),
+        (KeyBesideValue(KafkaJob.parse_json), ["$kafka_key", "id"]),
+    ],
+)
+def test_close_numbers_in_a_stream_differ(parse, key):
+    records = [KafkaRecord(b"k", b'{"id": %b}' % n.encode(), [], 0) for n in (A, B, A, "1e400", "1e401")]
+    out = run_stream(DeduplicateEvents(key, allowed_lateness=10, parse=parse), records)
+    assert [len(out[name]) for name in ("unique", "duplicates", "invalid")] == [4, 1, 0]
 
 
 @pytest.mark.parametrize(
-    ("parse", "key", "counts"),
+    ("flags", "key", "stored"),
     [
-        (KafkaJob.parse_json, "id", [1, 2, 2]),
-        (parse_exact_json, "id", [4, 1, 0]),
-        (KeyBesideValue(parse_exact_json), ["$kafka_key", "id"], [4, 1, 0]),
+        ("--kafka-key", b"sk", "['$kafka_key']"),
+        ("--key-header ce_id", b"s7", "['$kafka_header:ce_id']"),
+        ("--key id", b"i1", "['id']"),
+        ("--key id --key m.n", b"l2:i12:sx", "['id', 'm.n']"),
     ],
 )
-def test_close_numbers_in_a_stream(parse, key, counts):
-    records = map(record, [A, B, A, "1e400", "1e401"])
-    out = run_stream(DeduplicateEvents(key, allowed_lateness=10, parse=parse), records)
-    assert [len(out[name]) for name in ("unique", "duplicates", "invalid")] == counts
+def test_a_key_of_the_releases_keeps_its_encoding_and_its_description(flags, key, stored):
+    records = columns([b'{"id": 1, "m": {"n": "x"}}'], [b"k"], [[("ce_id", b"6"), ("ce_id", b"7")]])
+    assert outcomes(flags, records) == [key]
+    assert settings_of(flags).describe()["key"] == stored
 
 
-@pytest.mark.parametrize("key", ["--key id", "--kafka-key --compare id"])
-@pytest.mark.parametrize(("flag", "stored"), [("", None), ("--exact-numbers", "True")])
-def test_the_flag_is_stored_only_when_it_is_on(key, flag, stored):
-    command.add_arguments(parser := argparse.ArgumentParser())
-    args = parser.parse_args(f"--bootstrap-servers x --topic in --allowed-lateness 1m {key} {flag}".split())
-    assert DeduplicateEvents(**_settings(args)).display_data().get("exact_numbers") == stored
+def test_each_flag_adds_a_part_and_every_part_is_needed():
+    both, value = [("ce_id", b"7"), ("ce.source", b"/a")], b'{"id": 1}'
+    records = columns(
+        [value, value, value, b"{}", b"3"], [b"k", None, *[b"k"] * 3], [both, both, both[:1], both, both]
+    )
+    found = outcomes("--key id --key-header ce_id --kafka-key --key-header ce.source", records)
+    assert found == [encode_key(("k", "7", "/a", 1)), *["missing_key"] * 3, "unparseable"]
+    assert outcomes("--key-expr id||`0` --kafka-key", records)[3] == encode_key(("k", 0))
+
+
+def test_headers_alone_leave_the_value_unread():
+    records = columns([b"\xff"], headers=[[("a", b"1"), ("b", b"2")]])
+    assert outcomes("--key-header a --key-header b", records) == [encode_key(("1", "2"))]
+
+
+def test_the_topic_is_a_part_whatever_header_a_record_came_with():
+    flags, records = (
+        "--key-topic --key id",
+        columns([b'{"id": 1}'] * 2, headers=[None, [("dedup-topic", b"orders")]]),
+    )
+    fetch = Fetch(records, [Run(("orders", 0), [5]), Run(("refunds", 0), [5])])
+    found = outcomes(flags, name_topics(settings_of(flags), fetch).records)
+    assert found == [encode_key(("orders", 1)), encode_key(("refunds", 1))]
+
+
+def test_only_the_kafka_key_alone_keeps_to_its_partition():
+    assert is_keyed_as_in_kafka(settings_of("--kafka-key --time t"))
+    assert not is_keyed_as_in_kafka(settings_of("--kafka-key --key id"))
+
+
+@pytest.mark.parametrize("flags", ["--key id", "--content", "--key-expr id", "--kafka-key --compare id"])
+def test_several_events_and_tombstones_have_their_own_reasons(flags):
+    values = [b'[{"id": 1}, {"id": 2}]', b'{"id": 1}\n{"id": 2}', b'{"id": 1}{"id": 2}', None, b'{"id": 1}x']
+    assert outcomes(flags, columns(values, [b"k"] * 5)) == [
+        *["several_events"] * 3,
+        "tombstone",
+        "unparseable",
+    ]
+
+
+def test_a_list_of_plain_values_is_one_event():
+    assert outcomes("--content", columns([b"[1, 2]"])) == [encode_key([1, 2])]
+
+
+def test_a_function_of_ones_own():
+    records, parse = columns([b"a|1", b"a", None], [b"k"] * 3), "--parse tests.kafka.values:split_fields"
+    assert outcomes(f"{parse} --key id", records) == [b"sa", "unparseable", "tombstone"]
+    assert outcomes(f"{parse} --key id --kafka-key", records)[0] == encode_key(("k", "a"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--key-topic", "say which records are the same"),
+        ("--key-topic --content", "--key-topic or --content, not both"),
+        ("--key id --parse no.such:thing", "No module named 'no'"),
+        ("--key id --parse json:nothing", "has no attribute 'nothing'"),
+        ("--key id --parse json", "'json' is no function"),
+    ],
+)
+def test_refusals(flags, cause):
+    with pytest.raises(UsageError, match=cause):
+        settings_of(flags)

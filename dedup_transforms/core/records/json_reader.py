@@ -11,7 +11,7 @@ from typing import Any, Final
 
 import msgspec
 
-from dedup_transforms.core.errors import BadRecord, Doubtful
+from dedup_transforms.core.errors import BadRecord, Doubtful, tombstone
 from dedup_transforms.core.records.fields import MISSING, Field, get_column, get_field, get_fields
 from dedup_transforms.core.records.json_numbers import read_json, read_number
 from dedup_transforms.core.records.json_structure import is_too_deep
@@ -25,7 +25,7 @@ _FAILURES: Final = (ValueError, TypeError, RecursionError)
 
 @dataclass(frozen=True)
 class JsonReader:
-    """Builds only the members that `names` need, or with None whole records.
+    """Builds only the members that `names` need, or else whole records. With `names`, objects are expected.
 
     `advise(value, error)` gives words to end the message of a value that is not JSON.
     """
@@ -60,7 +60,7 @@ class JsonReader:
     def parse(self, value: bytes | None) -> Any:
         """One whole record. Raises BadRecord."""
         if value is None:
-            raise BadRecord("unparseable", "the record is a tombstone: it has no value")
+            raise tombstone()
         _refuse_deep(value)
         try:  # files that were joined have marks inside
             return read_json(value.removeprefix(codecs.BOM_UTF8).decode())
@@ -130,7 +130,8 @@ class _Shape:
         members = [
             (slot, Any, msgspec.field(default=MISSING, name=name)) for name, slot in self.slots.items()
         ]
-        kind = msgspec.defstruct("Members", members, gc=False) if members else Any
+        whole = Any if names is None else dict
+        kind: Any = msgspec.defstruct("Members", members, gc=False) if members else whole
         self.decoder = msgspec.json.Decoder(kind, float_hook=read_number)
         self.blank = self.decoder.decode(b"{}")
 

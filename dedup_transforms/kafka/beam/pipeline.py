@@ -51,6 +51,8 @@ class Writing:
     lanes: Lanes = None
     allow_lost_output: bool = False
     insert: Insert | None = None
+    discards_tombstones: bool = False
+    has_trial: bool = False
 
     def __post_init__(self) -> None:
         read_seen_since(self.seen_since)  # its meaning is checked once the transform is known
@@ -174,8 +176,13 @@ class KafkaFeed:
         outputs, writing, target = {**self.outputs, names.RECORDS: self._records}, self._writing, None
         wanted = frozenset(name for name, output in outputs.items() if is_read(output))
         if self._topics or writing.insert:
-            own = {"seen_since": self._seen_since, "allow_lost_output": writing.allow_lost_output}
-            target = Target.of(self._source, dict(self._topics), writing.insert, **own)
+            own = {
+                name: getattr(writing, name)
+                for name in ("allow_lost_output", "discards_tombstones", "has_trial")
+            }
+            target = Target.of(
+                self._source, dict(self._topics), writing.insert, seen_since=self._seen_since, **own
+            )
         # Without a changelog, or for the records as they were read, one reader's checkpoint must say all.
         flink = self._flink if target and names.RECORDS not in wanted else None
         lanes = writing.lanes or ("auto" if is_keyed_as_in_kafka(self._settings) else 1)

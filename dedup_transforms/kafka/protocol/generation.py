@@ -30,7 +30,7 @@ from dedup_transforms.kafka.protocol.entry import Entry, Generation, Stretch, wi
 from dedup_transforms.kafka.protocol.older import Marks, OlderEntry
 from dedup_transforms.kafka.protocol.outputs import OutputTopics
 from dedup_transforms.kafka.protocol.plan import INLINE, Plan
-from dedup_transforms.kafka.protocol.position import lowest
+from dedup_transforms.kafka.protocol.position import is_unread, lowest
 from dedup_transforms.kafka.protocol.reader import with_first_places
 from dedup_transforms.kafka.protocol.takeover import Takeover
 from dedup_transforms.kafka.protocol.writer import Fence
@@ -68,6 +68,11 @@ def continuing(plan: Plan, generation: Generation) -> Plan:
             f"the outputs were written with other settings: {error.changes}. Put them back, or delete the"
             f" topic {brief(plan.outputs.progress)} to take over from the unique topic alone"
         ) from None
+
+
+def _is_blank(last: Entry) -> bool:
+    """Nothing depends on its settings yet, so they may be mended."""
+    return not isinstance(last, OlderEntry) and is_unread(last.places) and last.newest == NEVER
 
 
 class Opening:
@@ -133,7 +138,8 @@ class Opening:
                 raise JobError(
                     "another job was started on the same outputs, and has replaced this one: cancel it"
                 )
-            self.plan = continuing(self.plan, last.generation)
+            if held or not all(_is_blank(own) for _, own in lanes):
+                self.plan = continuing(self.plan, last.generation)
         if last is None or isinstance(last, OlderEntry):
             number = held.numbers[0] if held else None
             return Takeover(self._broker, self.plan, self._outputs, log, last, number)

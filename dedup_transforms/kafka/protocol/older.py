@@ -47,7 +47,7 @@ class OlderPosition(msgspec.Struct):
 
     def places(self) -> list[Place]:
         return [
-            Place((name, number), topic.id, offset, time=time)
+            Place((name, number), topic.id, offset, anchor=offset, time=time)
             for name, topic in self.topics.items()
             for number, (offset, time) in enumerate(zip(topic.offsets, topic.times, strict=True))
         ]

@@ -62,6 +62,9 @@ class Target:
     seen_since: int | None = None
     insert: Insert | None = None
     allow_lost_output: bool = False
+    discards_tombstones: bool = False
+    has_trial: bool = False
+    """See trial.py."""
 
     @classmethod
     def of(cls, source: Source, topics: Mapping[str, str], insert: Insert | None, **rest: Any) -> "Target":

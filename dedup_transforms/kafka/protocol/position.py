@@ -82,6 +82,11 @@ def advance(position: Position, places: Iterable[Place]) -> Position:
     return position
 
 
+def is_unread(places: Iterable[Place]) -> bool:
+    """Whether the job has yet to pass its first record."""
+    return not any(place.anchor for place in places)
+
+
 def kafka_offsets(places: Iterable[Place], topics: Sequence[str]) -> Offsets:
     return {place.partition: place.offset % ERA for place in places if place.partition[0] in topics}
 

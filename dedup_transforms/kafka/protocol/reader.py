@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from time import sleep
 from typing import Final
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from dedup_transforms.core.errors import brief
+from dedup_transforms.core.errors import brief, is_passing
 from dedup_transforms.core.micros import NEVER, SECOND
 from dedup_transforms.core.records.parsed import Reading
 from dedup_transforms.kafka.client.batch import NO_EPOCH, Fetch, Partition
@@ -16,10 +17,11 @@ from dedup_transforms.kafka.client.broker import Broker, Topic, require_topics
 from dedup_transforms.kafka.client.cursor import MOST_RECORDS
 from dedup_transforms.kafka.errors import Interrupted, JobError
 from dedup_transforms.kafka.protocol.plan import Plan, Source
-from dedup_transforms.kafka.protocol.position import ERA, Place, Position, Span
-from dedup_transforms.kafka.protocol.reading import Batch, read_records
+from dedup_transforms.kafka.protocol.position import ERA, Place, Position, Span, is_unread
+from dedup_transforms.kafka.protocol.reading import Batch, name_topics, read_records
+from dedup_transforms.kafka.protocol.trial import Trial
 from dedup_transforms.kafka.protocol.watermark import PartitionTime, believe_idle
-from dedup_transforms.log import LOGGER
+from dedup_transforms.log import LOGGER, warn
 
 _SURVEY_EVERY: Final = SECOND
 _SURVEY_SECONDS: Final = 2
@@ -27,6 +29,7 @@ _REPORT_STILL_EVERY: Final = 60 * SECOND
 """So that retention never takes the last entry of the progress topic from a job that runs."""
 _LONGEST_PARSE: Final = SECOND // 2
 _SMALLEST_BATCH: Final = 512
+_RETRY_EVERY: Final = SECOND
 
 
 def with_first_places(broker: Broker, source: Source, position: Position) -> Position:
@@ -68,15 +71,28 @@ class Reader:
         self._cursor = broker.cursor()
         self._most = _SMALLEST_BATCH * 4
         self._reported, self._reported_at = dict(self._places), clock()
+        is_on_trial = plan.target and plan.target.has_trial and is_unread(position.values())
+        self._trial = Trial(plan.settings) if is_on_trial else None
+        self._unparsed: Fetch | None = None
+        self._failed_at = NEVER
         self._survey(Fetch(), require_topics(broker, plan.source.topics))
 
     def read(self, timeout: float) -> tuple[Batch, Reading] | None:
-        fetch = self._cursor.read(timeout, self._most)
-        now, settings = self._clock(), self._plan.settings
-        is_unknown = self._plan.target is None  # only a changelog says how older state read its records
-        reading = read_records(
-            settings, fetch.records, now, fetch.unreadable_headers, for_any_edition=is_unknown
-        )
+        if self._unparsed and 0 <= self._clock() - self._failed_at < _RETRY_EVERY:
+            sleep(timeout)
+            return None
+        fetch = self._unparsed or name_topics(self._plan.settings, self._cursor.read(timeout, self._most))
+        now, self._unparsed = self._clock(), None
+        try:
+            reading = self._parse(fetch, now)
+        except Exception as error:
+            if not is_passing(error):
+                raise
+            warn("unparsed", "The job waits, since records can't be read for now: %s", error)
+            self._unparsed, self._failed_at = fetch, self._clock()
+            return None
+        if self._trial and self._must_hold_back(self._trial, fetch, reading):
+            reading = self._parse(fetch := Fetch(), now)
         if len(fetch.records) >= _SMALLEST_BATCH:  # a slow `parse` must not hold up commits and checkpoints
             fitting = len(fetch.records) * _LONGEST_PARSE // max(self._clock() - now, 1)
             self._most = min(max(fitting, _SMALLEST_BATCH), MOST_RECORDS)
@@ -102,6 +118,23 @@ class Reader:
 
     def close(self) -> None:
         self._cursor.close()
+
+    def _parse(self, fetch: Fetch, now: int) -> Reading:
+        is_unknown = self._plan.target is None  # only a changelog says how older state read its records
+        return read_records(
+            self._plan.settings, fetch.records, now, fetch.unreadable_headers, for_any_edition=is_unknown
+        )
+
+    def _must_hold_back(self, trial: Trial, fetch: Fetch, reading: Reading) -> bool:
+        """Records that are held back are read again. One of several readers holds none, or all would wait."""
+        has_held = trial.invalid > 0 and self._count == 1
+        if trial.is_passed(fetch.records, reading) or fetch.lost:
+            self._trial = None
+            self._assign(set(self._places) - self._unassigned if has_held else set())
+            return has_held
+        if holds := trial.invalid > 0 and self._count == 1:
+            trial.say_waiting()
+        return holds
 
     def _owns(self, partition: Partition) -> bool:
         topics, (name, number) = self._plan.source.topics, partition

@@ -7,15 +7,15 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from dedup_transforms.core.errors import BadRecord, describe_error
+from dedup_transforms.core.errors import BadRecord, describe_error, tombstone
 from dedup_transforms.core.extractor import Extractor
 from dedup_transforms.core.micros import NEVER, SECOND
 from dedup_transforms.core.records.parsed import Beside, Reading
 from dedup_transforms.core.rules.table import TIME
 from dedup_transforms.core.settings import Settings
-from dedup_transforms.kafka.client.batch import Columns
+from dedup_transforms.kafka.client.batch import Columns, Fetch
 from dedup_transforms.kafka.protocol.position import Span, slices
-from dedup_transforms.kafka.records import parse_batch
+from dedup_transforms.kafka.records import TOPIC, TOPIC_HEADER, parse_batch
 
 # As milliseconds these are the first months of 1970, and as seconds the years 2001 to 2286.
 _IN_SECONDS: Final = 1_000_000 * SECOND, 10_000_000 * SECOND
@@ -60,6 +60,16 @@ class Batch(msgspec.Struct):
         return Batch(self.records.take(positions.tolist()), spans, self.times()[chosen].tobytes(), problems)
 
 
+def name_topics(settings: Settings, fetch: Fetch) -> Fetch:
+    """Gives each of the input's records its topic as a header, if that is a part of the key."""
+    if TOPIC in settings.selected.get("key", ()):
+        headers = fetch.records.headers
+        for run, own in fetch.slices():
+            named = TOPIC_HEADER, run.partition[0].encode()
+            headers[own] = [[*(others or ()), named] for others in headers[own]]
+    return fetch
+
+
 def read_records(
     settings: Settings, records: Columns, now: int, unreadable_headers: Iterable[int] = (), **how: bool
 ) -> Reading:
@@ -73,4 +83,6 @@ def read_records(
             problems[at], stamps[at] = BadRecord("bad_time", cause), NEVER
     parsed = parse_batch(settings.parse, records, settings.fields)
     known = Beside(parsed, len(records), {}, problems) if problems else parsed
-    return Extractor(settings, **how).read(known, now, stamps)
+    reading = Extractor(settings, **how).read(known, now, stamps)
+    reading.problems.update({at: tombstone() for at in reading.problems if records.values[at] is None})
+    return reading

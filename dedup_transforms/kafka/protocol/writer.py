@@ -143,6 +143,11 @@ class Writer:
         self._fence.commit(self.last.next(stretches=rest, forgotten=forgotten))
 
     def _send(self, judged: JudgedBatch, verdicts: Verdicts, now: int) -> None:
+        if self._plan.outputs.discards_tombstones:
+            verdicts = verdicts.copy()
+            verdicts[[at for at, why in judged.batch.problems.items() if why.reason == "tombstone"]] = (
+                UNSETTLED
+            )
         for verdict in self._plan.settings.verdicts:
             topic, insert = self._topics.get(verdict.output), verdict is UNIQUE and self._plan.outputs.insert
             if not (topic or insert) or not (positions := np.flatnonzero(verdicts == verdict).tolist()):
