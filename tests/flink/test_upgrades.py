@@ -7,11 +7,16 @@ import pytest
 
 from cluster.flink import ROOT
 from cluster.jobs import KAFKA_COMMAND
+from cluster.traffic import now_ms
 from tests.flink.checker import check
+from tests.flink.panes import Panes
 from tests.flink.steps import (
+    command,
     connector,
     events,
+    events_at,
     outputs,
+    program,
     table_flags,
     table_keys,
     wait_until_forgotten,
@@ -92,3 +97,27 @@ def test_a_connector_job_scales_from_parallelism_one(flink, traffic, releases):
     jobs.carry_on(2, "--allow_non_restored_state")  # The manual's way out.
     jobs.carry_on(1, "--scalable")
     jobs.carry_on(2, "--scalable")
+
+
+def test_an_exactly_once_job_goes_on_with_the_same_flags(flink, traffic, releases, layout):
+    jobs = Succession(flink, traffic, layout, command, "--exactly-once")
+    jobs.carry_on(2, code=releases["0.2.0"])
+    jobs.carry_on(2)
+
+
+def test_an_exactly_once_jobs_further_steps_keep_their_state(flink, traffic, releases, tmp_path):
+    """A third of each sum is in the savepoint, a third was committed after it, and a third is new."""
+    panes, time = Panes(tmp_path), now_ms() - 300_000
+    saved, committed = events_at(time), events_at(time)
+    with program(flink, traffic, "sharded", panes.flag, code=releases["0.2.0"]) as job:
+        assert outputs(job, traffic, saved) == {"unique"}
+        restore = f"--savepoint_path={job.savepoint()}"
+        assert outputs(job, traffic, committed) == {"unique"}
+    with program(flink, traffic, "sharded", panes.flag, restore) as job:
+        assert outputs(job, traffic, saved + committed) == {"duplicates"}
+        assert outputs(job, traffic, events_at(time)) == {"unique"}
+        panes.wait_and_check(job, traffic)
+        job.wait_for("all came out", traffic.has_come_out)
+        assert job.failures() == []
+    assert {total for *_, total in panes.fired()} == {300}
+    check(traffic, 10)
