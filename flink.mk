@@ -1,7 +1,7 @@
 # These need a JDK (17), Maven and, for the tests, PostgreSQL's server. FLINK=2.0 picks that version.
 export FLINK ?= 1.20
 
-.PHONY: flink-demo test-flink test-flink-long bench-flink bench-month
+.PHONY: flink-demo test-flink test-flink-long bench-flink bench-scale bench-month
 
 flink-demo: $(ENV)
 	$(PYTHON) -m cluster.demo
@@ -14,6 +14,9 @@ test-flink-long: $(ENV)
 
 bench-flink: $(ENV)
 	$(PYTHON) -m benchmarks.flink
+
+bench-scale: $(ENV)
+	$(PYTHON) -m benchmarks.lanes
 
 bench-month: $(ENV)
 	$(PYTHON) -m benchmarks.month

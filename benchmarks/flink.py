@@ -49,17 +49,22 @@ PACE = 1000
 
 
 @contextlib.contextmanager
-def running(cluster: Cluster, side: str, source: str) -> Iterator[tuple[Any, str, Any]]:
+def running(
+    cluster: Cluster, side: str, source: str, *flags: str, code: Path = ROOT
+) -> Iterator[tuple[Any, str, Any]]:
     """The job, its output topic and a consumer of that."""
     sink = new_topic(cluster, {"message.timestamp.type": "LogAppendTime"})
     with (
-        start(cluster, side, source, sink) as job,
+        start(cluster, side, source, sink, *flags, code=code) as job,
         contextlib.closing(open_consumer(cluster.kafka, [sink])) as out,
     ):
         yield job, sink, out
 
 
-def start(cluster: Cluster, side: str, source: str, sink: str) -> contextlib.AbstractContextManager[Any]:
+def start(
+    cluster: Cluster, side: str, source: str, sink: str, *flags: str, code: Path = ROOT
+) -> contextlib.AbstractContextManager[Any]:
+    """`flags` and `code` are for the exactly-once job on Flink."""
     kafka, flink = cluster
     command = [
         *(
@@ -71,14 +76,14 @@ def start(cluster: Cluster, side: str, source: str, sink: str) -> contextlib.Abs
         *("--key=id", "--time=time", f"--allowed-lateness={LATENESS_S}", "--discard=late,invalid"),
     ]
     if side.startswith("exactly once"):
-        return Job(flink, [*command, "--parallelism=1"])
+        return Job(flink, [*command, "--parallelism=1", *flags], code=code)
     if side.startswith("Flink SQL"):
         return flink_sql.running(kafka, source, sink, flink.folder, side != "Flink SQL")
     if side == "inline":
         return python([*command, "--runner=inline"], flink.folder)
     if side == "copy loop":
         return python(["-m", "benchmarks.copy_loop", kafka.address, source, sink], flink.folder)
-    flags = [f"--expansion-service={flink.expansion_service}", "--parallelism=1"]
+    flags = (f"--expansion-service={flink.expansion_service}", "--parallelism=1")
     return Job(flink, ["-m", "benchmarks.flink_job", side, *command[len(EXACTLY_ONCE) :], *flags])
 
 
@@ -130,9 +135,11 @@ def append_times(job: Any, sink: str, out: Any, ids: set[str], count: int, earli
     return times
 
 
-def backlog_rate(cluster: Cluster, side: str, source: str, count: int, ids: set[str]) -> float:
+def backlog_rate(
+    cluster: Cluster, side: str, source: str, count: int, ids: set[str], *flags: str, code: Path = ROOT
+) -> float:
     """From the first tenth of the output to its end, which leaves out the job's start."""
-    with running(cluster, side, source) as (job, sink, out):
+    with running(cluster, side, source, *flags, code=code) as (job, sink, out):
         times = append_times(job, sink, out, ids, count if side in COPYING_SIDES else len(ids))
     return 0.9 * count * 1000 / (times[-1] - times[len(times) // 10])
 
@@ -179,15 +186,15 @@ def arrivals(out: Any) -> Iterator[dict[str, int]]:
             watcher.result()
 
 
-def delays(cluster: Cluster, side: str, seconds: int) -> dict[str, float]:
+def delays(cluster: Cluster, side: str, seconds: int, *flags: str, partitions: int = 1) -> dict[str, float]:
     """Paces the workload into a running job. A delay lasts from the send until a consumer has the output."""
-    source = new_topic(cluster)
+    source = new_topic(cluster, partitions=partitions)
     producer = Producer({"bootstrap.servers": cluster.kafka.address, "linger.ms": 1})
     warm_up = 10
     records = events((warm_up + seconds) * PACE)
     sent: dict[str, int] = {}
     lags, gaps, first_known = [], [], None
-    with running(cluster, side, source) as (job, _, out), arrivals(out) as arrived:
+    with running(cluster, side, source, *flags) as (job, _, out), arrivals(out) as arrived:
         job.wait_for_checkpoint()
         began = now_ms()
         for step in range((warm_up + seconds) * 100):
