@@ -87,6 +87,20 @@ def test_a_connector_jobs_savepoint_is_restored_by_the_program(
     assert rows.keys() >= {event.key for event in jobs.known}
 
 
+@pytest.mark.parametrize("release", ["0.2.0", pytest.param("0.1.0", marks=pytest.mark.long)])
+def test_a_connector_jobs_savepoint_is_refused_by_the_command(flink, traffic, releases, release):
+    with connector(flink, traffic, "sharded", run=KAFKA_COMMAND, code=releases[release]) as job:
+        outputs(job, traffic, events())
+        restore = f"--savepoint_path={job.savepoint()}"
+    unread = traffic.send(events())
+    with command(flink, traffic, "sharded", restore, run=KAFKA_COMMAND) as job:
+        assert job.wait_for_exit() != 0
+        advice = job.client.output()
+    assert "pipelines/beam_connector.py" in advice
+    assert "take" in advice
+    assert traffic.outputs_of(unread) == set()
+
+
 @pytest.mark.long
 def test_a_connector_job_scales_from_parallelism_one(flink, traffic, releases):
     jobs = Succession(flink, traffic, "sharded", connector)
