@@ -47,9 +47,11 @@ def main():
         parser.add_argument(flag)
     parser.add_argument("--lateness", type=int)
     parser.add_argument("--change", choices=["added-step", "state-format", "broken-key"])
+    parser.add_argument("--lanes", type=int)
     args, beam_args = parser.parse_known_args()
 
-    job = KafkaJob(args.bootstrap_servers, beam_args, exactly_once=True)
+    lanes = {"lanes": args.lanes} if args.lanes else {}
+    job = KafkaJob(args.bootstrap_servers, beam_args, exactly_once=True, **lanes)
     records = job.read(args.topic)
     key, parse = "event_id", job.parse_json
     if args.change == "added-step":

@@ -105,12 +105,12 @@ def test_further_steps_miss_nothing_that_was_committed_before_a_crash(flink, tra
 
 
 def test_added_empty_and_idle_partitions_and_a_stray_in_a_backlog(flink, kafka):
-    """Partition 0 has a backlog, 1 is never written, and 2 is added."""
+    """Partition 0 has a backlog, 1 is never written, and 2 is added. One reader never has any."""
     with contextlib.closing(Traffic(kafka)) as traffic:
         backlog = [new_event(age=DAY - n / 10) for n in range(20_000)]
         backlog[1000] = new_event(age=DAY - 1900)
         traffic.send(backlog, partition=0)
-        with command(flink, traffic, "sharded") as job:
+        with command(flink, traffic, "sharded", "--parallelism=4", "--lanes=auto") as job:
             job.wait_for("the backlog came out", traffic.has_come_out)
             job.wait_for("it forgot keys", lambda: sum(job.metrics("keys_forgotten")) > 19_000)
             assert max(job.metrics("watermark_ms")) <= backlog[-1].timestamp

@@ -61,7 +61,9 @@ def test_nothing_is_lost_or_doubled(flink, kafka, parallelisms, faults_at_each):
         faults = Faults(flink, traffic, rng)
 
         def start(parallelism):
-            return command(flink, traffic, "sharded", f"--parallelism={parallelism}", *restore)
+            return command(
+                flink, traffic, "sharded", f"--parallelism={parallelism}", "--lanes=auto", *restore
+            )
 
         with traffic.load(PER_SECOND, reach=3 * LATENESS * PER_SECOND, restamp=True):
             for turn, parallelism in enumerate(parallelisms):

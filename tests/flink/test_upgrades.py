@@ -113,10 +113,11 @@ def test_a_connector_job_scales_from_parallelism_one(flink, traffic, releases):
     jobs.carry_on(2, "--scalable")
 
 
-def test_an_exactly_once_job_goes_on_with_the_same_flags(flink, traffic, releases, layout):
+def test_an_exactly_once_job_goes_on_with_the_same_flags_and_can_then_grow(flink, traffic, releases, layout):
     jobs = Succession(flink, traffic, layout, command, "--exactly-once")
     jobs.carry_on(2, code=releases["0.2.0"])
     jobs.carry_on(2)
+    jobs.carry_on(3, "--lanes=auto")
 
 
 def test_an_exactly_once_jobs_further_steps_keep_their_state(flink, traffic, releases, tmp_path):

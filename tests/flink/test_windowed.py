@@ -21,12 +21,23 @@ def backlog():
     return events
 
 
-@pytest.mark.parametrize("start", [program, pytest.param(connector_program, marks=pytest.mark.long)])
+def three_lanes(*arguments):
+    return program(*arguments, "--parallelism=3", "--lanes=3")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        three_lanes,
+        pytest.param(program, marks=pytest.mark.long),
+        pytest.param(connector_program, marks=pytest.mark.long),
+    ],
+)
 def test_each_window_fires_once_with_all_its_records(flink, traffic, layout, start, tmp_path):
     events, panes = backlog(), Panes(tmp_path)
     # ReadKafka could take it all before its watermark moves. Beam's connector would follow the clock in a
     # pause.
-    at_once = 5000 if start is program else len(events)
+    at_once = len(events) if start is connector_program else 5000
     traffic.send(events[:at_once])
     with start(flink, traffic, layout, panes.flag) as job:
         for at in range(at_once, len(events), at_once):
