@@ -23,7 +23,7 @@ from confluent_kafka import Producer, TopicPartition
 from benchmarks import flink_sql
 from benchmarks.workload import LATENESS_S, START_MS, events
 from cluster.flink import ROOT
-from cluster.jobs import EXACTLY_ONCE, Job
+from cluster.jobs import KAFKA_COMMAND, Job
 from cluster.processes import Process
 from cluster.servers import Cluster, running_cluster
 from cluster.traffic import now_ms, open_consumer
@@ -64,11 +64,11 @@ def running(
 def start(
     cluster: Cluster, side: str, source: str, sink: str, *flags: str, code: Path = ROOT
 ) -> contextlib.AbstractContextManager[Any]:
-    """`flags` and `code` are for the exactly-once job on Flink."""
+    """`flags` and `code` are for our job on Flink, which release 0.2.0 runs only with --exactly-once."""
     kafka, flink = cluster
     command = [
         *(
-            *EXACTLY_ONCE,
+            *KAFKA_COMMAND,
             f"--bootstrap-servers={kafka.address}",
             f"--topic={source}",
             f"--output-topic={sink}",
@@ -76,7 +76,7 @@ def start(
         *("--key=id", "--time=time", f"--allowed-lateness={LATENESS_S}", "--discard=late,invalid"),
     ]
     if side.startswith("exactly once"):
-        return Job(flink, [*command, "--parallelism=1", *flags], code=code)
+        return Job(flink, [*command, "--exactly-once", "--parallelism=1", *flags], code=code)
     if side.startswith("Flink SQL"):
         return flink_sql.running(kafka, source, sink, flink.folder, side != "Flink SQL")
     if side == "inline":
@@ -84,7 +84,7 @@ def start(
     if side == "copy loop":
         return python(["-m", "benchmarks.copy_loop", kafka.address, source, sink], flink.folder)
     flags = (f"--expansion-service={flink.expansion_service}", "--parallelism=1")
-    return Job(flink, ["-m", "benchmarks.flink_job", side, *command[len(EXACTLY_ONCE) :], *flags])
+    return Job(flink, ["-m", "benchmarks.flink_job", side, *command[len(KAFKA_COMMAND) :], *flags])
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from confluent_kafka import Producer, TopicPartition
 
 from benchmarks.flink import new_topic
 from benchmarks.workload import LATENESS_S, PAYLOAD_BYTES
-from cluster.jobs import EXACTLY_ONCE, Job
+from cluster.jobs import KAFKA_COMMAND, Job
 from cluster.servers import Cluster, running_cluster
 from cluster.traffic import now_ms, open_consumer
 
@@ -88,7 +88,7 @@ class Run(NamedTuple):
 def running(cluster: Cluster, source: str, *flags: str) -> Iterator[Run]:
     sink = new_topic(cluster)
     command = [
-        *(*EXACTLY_ONCE, f"--bootstrap-servers={cluster.kafka.address}"),
+        *(*KAFKA_COMMAND, f"--bootstrap-servers={cluster.kafka.address}"),
         *(f"--topic={source}", f"--output-topic={sink}", "--key=id", "--time=time", "--discard=late,invalid"),
         *("--parallelism=1", *flags),
     ]

@@ -9,7 +9,7 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-from cluster.jobs import EXACTLY_ONCE, Job
+from cluster.jobs import KAFKA_COMMAND, Job
 from cluster.processes import ClusterError
 from cluster.servers import running_cluster
 from cluster.traffic import Message, Traffic, new_event, now_ms
@@ -21,7 +21,7 @@ def demo(folder: Path) -> None:
         flags = [*traffic.flags(), "--key=event_id", "--time=created_at", "--allowed-lateness=10m"]
         print(f"Flink's dashboard is at http://{flink.address}", flush=True)
         print("Submitting: dedup-transforms kafka", shlex.join(flags), flush=True)
-        with Job(flink, [*EXACTLY_ONCE, *flags, "--parallelism=2"]) as job:
+        with Job(flink, [*KAFKA_COMMAND, *flags, "--parallelism=2"]) as job:
             events = [new_event() for _ in range(1000)]
             traffic.send(events + events[::5])
             job.wait_for("the events came out", traffic.has_come_out)

@@ -15,8 +15,6 @@ from cluster.flink import ROOT, Flink
 from cluster.processes import PATIENCE, ClusterError, Process, wait_for
 
 KAFKA_COMMAND = ("-m", "dedup_transforms", "kafka")
-EXACTLY_ONCE = (*KAFKA_COMMAND, "--exactly-once")
-"""The job that release 0.2.0 runs only with this flag."""
 _ENDED = ("FINISHED", "CANCELED", "FAILED")
 
 T = TypeVar("T")

@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--allowed-lateness", default="10m")
     args, beam_args = parser.parse_known_args()
 
-    pipeline = KafkaJob(args.bootstrap_servers, beam_args, exactly_once=True).pipeline
+    pipeline = KafkaJob(args.bootstrap_servers, beam_args).pipeline
     changes = pipeline | "Read" >> ReadKafka(args.bootstrap_servers, args.topic)
     out = changes | "Keep latest" >> KeepLatest(
         ID,

@@ -9,14 +9,14 @@ from pathlib import Path
 import psycopg
 
 from cluster.flink import ROOT
-from cluster.jobs import EXACTLY_ONCE, Job
+from cluster.jobs import KAFKA_COMMAND, Job
 from cluster.traffic import Message, new_event, restamped
 
 LATENESS = 10
 OPTIONS = ("--parallelism=2", "--checkpointing_interval=2000")
 
 
-def command(flink, traffic, layout, *flags, key="--key=event_id", address=None, run=EXACTLY_ONCE, code=ROOT):
+def command(flink, traffic, layout, *flags, key="--key=event_id", address=None, run=KAFKA_COMMAND, code=ROOT):
     rules = [key, "--time=created_at", f"--allowed-lateness={LATENESS}", f"--layout={layout}"]
     return Job(flink, [*run, *traffic.flags(address), *rules, *OPTIONS, *flags], code=code)
 

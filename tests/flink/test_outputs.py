@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from cluster.jobs import EXACTLY_ONCE, Job
+from cluster.jobs import KAFKA_COMMAND, Job
 from cluster.traffic import Message, new_event, now_ms
 from dedup_transforms.cli.main import main
-from dedup_transforms.kafka import job as kafka_job
+from dedup_transforms.kafka.beam import job as kafka_job
 from tests.flink.checker import check, faults
 from tests.flink.steps import (
     LATENESS,
@@ -84,7 +84,7 @@ def test_the_program_to_copy(flink, traffic):
 
 def test_opaque_values_under_the_kafka_key_with_conflicts(flink, traffic):
     flags = ["--kafka-key", "--compare-content", f"--conflicts-topic={traffic.topic_of('conflicts')}"]
-    with Job(flink, [*EXACTLY_ONCE, *traffic.flags(), *flags, "--allowed-lateness=10m", *OPTIONS]) as job:
+    with Job(flink, [*KAFKA_COMMAND, *traffic.flags(), *flags, "--allowed-lateness=10m", *OPTIONS]) as job:
         record = Message(b"\xfe", b"\0\xff", now_ms())
         for message, output in [
             (record, "unique"),

@@ -42,9 +42,9 @@ class Flink:
         if self.parallelism == 1:
             # Flink gives a chained Impulse another id, and a savepoint could then not be scaled.
             self._options.operator_chaining = "false"
-        if "sdk_worker_parallelism" not in options.get_all_options(drop_default=True):
-            # By default all the slots of a TaskManager share one Python process, and so one core.
-            options.view_as(PortableOptions).sdk_worker_parallelism = min(self.parallelism, _MOST_PROCESSES)
+        # By default all the slots of a TaskManager share one Python process, and so one core.
+        if (portable := options.view_as(PortableOptions)).sdk_worker_parallelism == 1:  # a flag's is text
+            portable.sdk_worker_parallelism = min(self.parallelism, _MOST_PROCESSES)
 
     def checkpoint_between_batches(self) -> None:
         options = self._options

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 from confluent_kafka import Consumer, TopicPartition
 
-from cluster.jobs import EXACTLY_ONCE, Job
+from cluster.jobs import KAFKA_COMMAND, Job
 from cluster.traffic import Message, Traffic, new_event, now_ms
 from tests.flink.checker import check
 from tests.flink.steps import (
@@ -46,7 +46,7 @@ def test_replaying_the_late_topic_recovers_records_and_doubles_none(flink, kafka
         "--time=created_at",
     ]
     with Job(
-        flink, [*EXACTLY_ONCE, *replay, "--allowed-lateness=3650d", "--discard=late,invalid,failed", *table]
+        flink, [*KAFKA_COMMAND, *replay, "--allowed-lateness=3650d", "--discard=late,invalid,failed", *table]
     ) as job:
         job.wait_for("it wrote them all", lambda: sum(job.metrics("sql_written")) == 200)
     assert table_keys(postgres, traffic) == Counter({sent.message.key for sent in traffic.sent})
@@ -104,7 +104,7 @@ def test_content_a_group_and_append_times(flink, kafka):
     ]
     with (
         contextlib.closing(Traffic(kafka, 1, {"message.timestamp.type": "LogAppendTime"})) as traffic,
-        Job(flink, [*EXACTLY_ONCE, *traffic.flags(), *flags, *OPTIONS]) as job,
+        Job(flink, [*KAFKA_COMMAND, *traffic.flags(), *flags, *OPTIONS]) as job,
         contextlib.closing(Consumer({"bootstrap.servers": kafka.address, "group.id": "readers"})) as group,
     ):
         assert outputs(job, traffic, [Message(None, b'{"a": 1, "attempt": 1}', 1)]) == {"unique"}
@@ -156,5 +156,5 @@ def test_a_job_server_that_beam_starts_from_a_jar(flink, traffic, tmp_path):
             jar.write(path, path.relative_to(classes))
     flags = [*traffic.flags(), "--key=event_id", "--allowed-lateness=1m", "--runner=FlinkRunner"]
     server = [f"--flink_master={flink.address}", f"--flink_job_server_jar={jar.filename}"]
-    with Job(flink, [*EXACTLY_ONCE, *flags, *server], own_job_server=True) as job:
+    with Job(flink, [*KAFKA_COMMAND, *flags, *server], own_job_server=True) as job:
         assert outputs(job, traffic, events(1) * 2) == {"unique", "duplicates"}
