@@ -1,16 +1,24 @@
 """Starts a Python worker for a TaskManager, as Beam's `boot` program does in its containers."""
 
 import argparse
+import gc
 import os
 import sys
+from typing import Any
 
-import grpc
-from apache_beam.portability.api import beam_provision_api_pb2, beam_provision_api_pb2_grpc
-from apache_beam.runners.worker import sdk_worker_main
-from google.protobuf import json_format, text_format
+_UNUSED: Any = dict.fromkeys(["pandas", "boto3"])
+"""Beam imports them where it finds them. The tests start hundreds of workers, and no job needs them."""
 
 
 def main() -> None:
+    sys.modules.update(_UNUSED)
+    gc.disable()
+    import grpc
+    from apache_beam.portability.api import beam_provision_api_pb2, beam_provision_api_pb2_grpc
+    from apache_beam.runners.worker import sdk_worker_main
+    from google.protobuf import json_format, text_format
+
+    gc.enable()
     parser = argparse.ArgumentParser()
     parser.add_argument("--id", required=True)
     parser.add_argument("--provision_endpoint", required=True)

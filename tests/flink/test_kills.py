@@ -44,6 +44,11 @@ class Faults:
         return [workers[int(self._rng.random() * len(workers))]]
 
 
+def wait_until_every_subtask_reads_and_writes(job, parallelism):
+    for metric in ("kafka_lag", "kafka_commits"):
+        job.wait_for(f"all had {metric}", lambda name=metric: len(job.metrics(name)) == parallelism)
+
+
 KINDS = [Faults.kill_a_worker, Faults.kill_a_task_manager, Faults.freeze_a_worker, Faults.wake_zombies]
 
 
@@ -69,6 +74,7 @@ def test_nothing_is_lost_or_doubled(flink, kafka, parallelisms, faults_at_each):
             for turn, parallelism in enumerate(parallelisms):
                 with start(parallelism) as job:
                     faults.wait_until_caught_up(job)
+                    wait_until_every_subtask_reads_and_writes(job, parallelism)
                     job.may_fail = True
                     for _ in range(faults_at_each):
                         deck = deck or rng.sample(KINDS, len(KINDS))

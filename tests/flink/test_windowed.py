@@ -10,13 +10,13 @@ from tests.flink.steps import LATENESS, connector_program, program
 
 
 def backlog():
-    """Half an hour of bursts. Some records are sent twice, and some are about as old as the horizon."""
+    """Half an hour of bursts. Some records are sent twice, and some delayed to either side of the horizon."""
     chance, events = random.Random(0), []
     for age in range(2100, 300, -1):
         for _ in range(60 * (age % 90 < 40)):
-            events.append(
-                new_event(age + chance.choice([0, 0, 0, 5, LATENESS, 25]), chance.randrange(1, 100))
-            )
+            bursts_back = chance.randrange(12) * (chance.random() < 0.05)
+            delay = 90 * bursts_back + chance.choice([0, 0, 0, 5, LATENESS, 25])
+            events.append(new_event(age + delay, chance.randrange(1, 100)))
             events += chance.choices(events[-20:], k=chance.random() < 0.2)
     return events
 
