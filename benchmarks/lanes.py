@@ -70,7 +70,11 @@ def cost_of_a_record(cluster: Cluster, backlog: Backlog, parallelism: int) -> Co
             return int(out.get_watermark_offsets(TopicPartition(sink, 0), timeout=30)[1])
 
         job.wait_for("a fifth was out", lambda: written() >= unique / 5)
-        groups = [cluster.flink.python_workers(), cluster.flink.servers(), [cluster.kafka.pid]]
+        groups = [
+            cluster.flink.python_workers(),
+            cluster.flink.servers(),
+            [node.process.pid for node in cluster.kafka.nodes],
+        ]
         first, began = written(), time.monotonic()
         before = {pid: processor_seconds(pid) for group in groups for pid in group}
         job.wait_for("all were out", lambda: written() >= unique, 900)
