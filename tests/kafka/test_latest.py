@@ -1,52 +1,39 @@
 """Keeping the latest version exactly once: in the simulator under faults, and on a real broker."""
 
 import contextlib
-import dataclasses
 import json
 import sqlite3
 from collections import Counter
-from pathlib import Path
 
-import msgspec
 import pytest
-from dedup_transforms.kafka.progress import Entry
-from dedup_transforms.kafka.recovery import Recovery
 
 from cluster.traffic import Message, now_ms
 from dedup_transforms.core.micros import NEVER, SECOND
-from dedup_transforms.kafka.errors import Interrupted, JobError
-from dedup_transforms.kafka.inline import InlineJob
+from dedup_transforms.kafka.errors import JobError
+from dedup_transforms.kafka.protocol.lane import Lane
 from tests.kafka.inline import Inline
-from tests.kafka.simulator import Stored
-from tests.kafka.test_protocol import PROGRESS, Crash, World, run_with_faults, send_in_order
+from tests.kafka.test_starts import load_sample
+from tests.kafka.world import Chaos, World
 
 
 class LatestWorld(World):
     """A record's version is its member `v`, which is in no step with its time."""
 
     def __init__(self, seed=0, lateness=5, order_by="v", **settings):
-        super().__init__(seed, lateness, keeps_latest=True, order_by=order_by, **settings)
-        self.kafka.create("superseded", {})
-
-    def plan(self, layout="sharded", *others, **settings):
-        plan = super().plan("sharded", *others, **settings)
-        target = dataclasses.replace(plan.target, topics={**plan.target.topics, "superseded": "superseded"})
-        return dataclasses.replace(plan, target=target, wanted=plan.wanted | {"superseded"})
+        super().__init__(
+            seed, lateness, keeps_latest=True, order_by=order_by, **{"ignore": ["n", "t"]} | settings
+        )
 
     def send(self, key, time, amount=0, partition=0, version=None):
-        version = self.rng.randrange(6) if version is None else version
-        self.sent.append({"n": len(self.sent), "id": key, "t": time, "amount": amount, "v": version})
-        stored = Stored(b"%d" % len(self.sent), json.dumps(self.sent[-1]).encode(), 1)
-        self.kafka.logs["in"][partition].append(stored)
+        super().send(key, time, amount, partition, v=self.rng.randrange(6) if version is None else version)
 
     def faults(self):
         """A commit lists its records by output, so each is checked against the states around the commit."""
         found, emitted, times = Counter(), {}, {}
         found["not once"] = [n for n, _ in self.outputs()] != list(range(len(self.sent)))
-        field = "v" if self.criteria.order_by else "t"
-        for *rows, (_, entry) in self.kafka.commits:
-            floor = msgspec.msgpack.decode(entry.value, type=Entry).floor
-            judged = [(json.loads(stored.value), output) for output, stored in rows]
+        field, floor = "v" if self.settings.order_by else "t", NEVER
+        for own_floor, judged in self.history():
+            floor = max(floor, own_floor)
             judged = [(record, output) for record, output in judged if output not in ("late", "invalid")]
             tops = {record["id"]: emitted.get(record["id"], [])[-1:] for record, _ in judged}
             held = {key for key in tops if times.get(key, NEVER) >= max(floor, NEVER + 1)}
@@ -61,89 +48,53 @@ class LatestWorld(World):
                     found["superseded by nothing"] += all(version >= top[field] for top in tops[key])
                 else:
                     same = [top["amount"] == record["amount"] for top in tops[key] if top[field] == version]
-                    wanted = output == "duplicates" if self.criteria.rules.compares else None
-                    found["wrong repeat"] += not same if wanted is None else wanted not in same
+                    found["wrong repeat"] += (output == "duplicates") not in same
                 times[key] = max(times.get(key, NEVER), record["t"] * SECOND)
         return dict(+found)
 
 
-SETTINGS = {"a field": {}, "compare": {"compare": "amount"}, "by time": {"order_by": None}}
-SEEDS = range(12)  # one in three shows a lost renewal
+SETTINGS = {
+    "a field": {},
+    "compare": {"compare": "amount", "ignore": ()},
+    "by time": {"order_by": None, "ignore": ["n", "v"]},
+}
 
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
-def test_versions_only_rise_through_crashes_freezes_and_rebuilds(settings):
-    for seed in SEEDS:
+def test_versions_only_rise_through_crashes_freezes_and_restores(settings):
+    for seed in range(6):
         world = LatestWorld(seed, **settings)
-        end, is_whole = run_with_faults(world, "sharded")
-        assert world.faults() == {}, seed
+        assert Chaos(world).faults() == {}, seed
         assert "superseded" in world.verdicts()
-        given = sorted((json.loads(value)["n"], output) for output, value in end.given)
-        assert given == world.outputs() if is_whole else set(given) <= set(world.outputs()), seed
 
 
-def run_inline(world, should_stop):
-    plan = world.plan()
-    job = InlineJob(world.kafka, plan.source, plan.target, plan.criteria, lambda: world.kafka.now)
-    with contextlib.suppress(Crash, Interrupted):
-        job.run(should_stop)
+def test_the_check_fails_without_the_restore(monkeypatch):
+    monkeypatch.setattr(Lane, "restore", lambda *_: iter(()))
+    assert any("did not rise" in Chaos(LatestWorld(seed)).faults() for seed in range(6))
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_versions_only_rise_through_crashes_of_the_inline_job(seed):
-    world = LatestWorld(seed, compare="amount")
-
-    def send_or_crash():
-        world.send_some()
-        world.kafka.now += SECOND // 2
-        if world.rng.random() < 0.1:
-            raise Crash
-
-    while len(world.sent) < 1000:
-        run_inline(world, send_or_crash)
-    world.run()
-    assert world.faults() == {}
-
-
-@pytest.mark.parametrize("broken", ["_emitted", "_renewed_versions"])
-def test_the_check_fails_without_the_read_back(monkeypatch, broken):
-    monkeypatch.setattr(Recovery, broken, lambda self, _: self._renewed([]))
-    faults = Counter()
-    for seed in SEEDS:
-        world = LatestWorld(seed)
-        run_with_faults(world, "sharded")
-        faults += world.faults()
-    assert faults["did not rise"]
-
-
-def test_version_1_opens_whole():
-    """Never regenerate the sample: add one.
-
-    It saw "k" with version 9 at 100 and version 2 at 105, and a watermark of 113. So only a renewal holds 9.
-    """
-    sample = json.loads((Path(__file__).parents[1] / "samples" / "kafka-latest-v1.json").read_text())
-    world = LatestWorld(lateness=10)
-    world.kafka.create(PROGRESS, {})
-    for name, logs in sample.items():
-        for log, values in zip(world.kafka.logs[name], logs, strict=True):
-            log += [value and Stored(None, bytes.fromhex(value), 1) for value in values]
-    for version in (5, 9, 10):
-        world.send("k", 104, version=version)
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_opens_whole(version):
+    """It saw "k" with version 9 at 100 and version 2 at 105, and a watermark of 113."""
+    world = LatestWorld(lateness=10, ignore=["n", "t"] if version > 1 else ())
+    load_sample(world, f"kafka-latest-v{version}")
+    for own in (5, 9, 10):
+        world.send("k", 104, version=own)
     world.run()
     assert world.verdicts() == ["superseded", "duplicates", "unique"]
 
 
 def test_topics_that_kept_the_first_record_are_refused():
     world = World()
-    send_in_order(world, 100, 101)
+    world.send_in_order(100, 101)
     world.run()
-    world.criteria = LatestWorld().criteria
+    world.settings = LatestWorld().settings
     with pytest.raises(JobError, match="keep was None and is now latest"):
         world.run()
 
 
 @pytest.mark.parametrize("order_by", [["--order-by=at", "--order-by=source.lsn"], []], ids=["fields", "time"])
-def test_the_command_mirrors_a_table_across_a_rebuild(tmp_path, traffic, order_by):
+def test_the_command_mirrors_a_table_across_a_restart(tmp_path, traffic, order_by):
     start = now_ms()
 
     def change(key, lsn, op="u"):

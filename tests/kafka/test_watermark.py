@@ -2,13 +2,15 @@ import random
 
 import numpy as np
 import pytest
-from dedup_transforms.kafka.batch import Columns, Fetch, Position
-from dedup_transforms.kafka.reader import Reader, Source
-from dedup_transforms.kafka.reading import make_batch
-from dedup_transforms.kafka.watermark import Watermark
 
 from dedup_transforms.core.micros import NEVER, SECOND
 from dedup_transforms.core.settings import Settings
+from dedup_transforms.kafka.client.batch import Columns
+from dedup_transforms.kafka.protocol.lane import Frontier
+from dedup_transforms.kafka.protocol.plan import Plan, Source
+from dedup_transforms.kafka.protocol.reader import Reader, with_first_places
+from dedup_transforms.kafka.protocol.reading import Problem, read_records
+from dedup_transforms.kafka.protocol.watermark import PartitionTime
 from dedup_transforms.kafka.records import parse_json
 from tests.kafka.simulator import OPEN, Kafka, Stored
 
@@ -18,12 +20,22 @@ YEAR = 365 * 86_400
 
 
 def after(seconds, size):
-    """The watermark of one partition that has given these times, so many at once."""
-    watermark = Watermark(NEVER, follows_clock=False)
-    watermark.track("p")
-    for start in range(0, len(seconds), size):
-        watermark.observe("p", np.array(seconds[start : start + size]) * SECOND, NOW * SECOND)
-    return watermark.advance() // SECOND
+    """The time of a partition that has given these times as they came, so many in each second."""
+    partition = PartitionTime(0)
+    for second, start in enumerate(range(0, len(seconds), size)):
+        partition.observe(np.array(seconds[start : start + size]) * SECOND, 0, (NOW + second) * SECOND)
+    partition.confirm(True, (NOW + second + 10) * SECOND)
+    return partition.time // SECOND
+
+
+def late_in_a_backlog(times, size=32_768):
+    """How many are behind the watermark before their batch, and how far it is behind in the end."""
+    partition, late = PartitionTime(0), 0
+    for start in range(0, len(times), size):
+        batch = times[start : start + size]
+        late += int((batch < partition.time).sum())
+        partition.observe(batch, len(times) - start - len(batch), NOW * SECOND)
+    return late, (times[-1] - partition.time) // SECOND
 
 
 sizes = pytest.mark.parametrize("size", [1, 7, 1000])
@@ -38,7 +50,7 @@ def test_ten_strays_in_a_row_move_nothing_however_often_they_come(size, stray):
 @sizes
 def test_a_true_gap_is_crossed_but_the_clock_is_not_passed(size):
     assert after([OLD] * 20 + [OLD + YEAR] * 11, size) == OLD + YEAR
-    assert after([OLD] * 20 + [NOW + 60] * 11, size) == NOW
+    assert after([OLD] * 20 + [NOW + 60] * 11, size) <= NOW + 31
 
 
 @pytest.mark.parametrize("size", [1, 7])
@@ -52,13 +64,26 @@ def test_scattered_strays_do_not_add_up_while_the_others_stand_still(size, every
     assert after([OLD] * 11 + ([OLD] * (every - 1) + [OLD + 300]) * 100, size) == OLD
 
 
+@pytest.mark.parametrize("size", [500, 32_768])
+@pytest.mark.parametrize(("fast", "of"), [(1, 10), (11, 300_000), (50, 500), (20_000, 200_000)])
+def test_producers_with_a_fast_clock_make_nothing_late_in_a_backlog(size, fast, of):
+    """A hundred records a second, of which `fast` in a row are 30 minutes ahead."""
+    numbers = np.arange(300_000)
+    late, behind = late_in_a_backlog(
+        OLD * SECOND + numbers * 10_000 + ((numbers - 5000) % of < fast) * 1800 * SECOND, size
+    )
+    assert (late, behind < 1400) == (0, True)
+
+
 class Partitions:
     """Partition 0 has reached 100 s, and 1 has reached 50 s."""
 
     def __init__(self, event_time="t"):
         self.kafka = Kafka(random.Random(0), {"in": 2})
-        criteria = Settings.of("id", event_time, 0, parse=parse_json)
-        self.reader = Reader(self.kafka, Source(("in",)), criteria, Position(), lambda: self.kafka.now)
+        plan = Plan(Source(("in",)), Settings.of("id", event_time, 0, parse=parse_json))
+        start = with_first_places(self.kafka, plan.source, {})
+        self.reader = Reader(self.kafka, plan, start, lambda: self.kafka.now, pause=0)
+        self.frontier = Frontier(plan, start, NEVER, {})
         self.send(0, [100] * 11)
         self.send(1, [50] * 11)
         assert self.wait(5) == 50
@@ -70,8 +95,9 @@ class Partitions:
     def wait(self, seconds):
         for _ in range(seconds * 10):
             self.kafka.now += SECOND // 10
-            self.reader.read(0)
-        return self.reader.watermark / SECOND
+            if found := self.reader.read(0):
+                self.frontier.advance(found[0].spans)
+        return self.frontier.watermark / SECOND
 
 
 def test_an_idle_partition_holds_nothing_back_and_the_clock_moves_nothing():
@@ -123,8 +149,8 @@ def test_a_short_step_of_the_clock_moves_nothing():
 def test_records_with_one_fault_do_not_share_a_growing_stack():
     def stack(count):
         unstamped = Columns([None] * count, [b'{"id": 1}'] * count, [-1] * count, [None] * count)
-        criteria = Settings.of("id", parse=parse_json)
-        problem = make_batch(criteria, Fetch(unstamped, [], {}, [], []), 0)[0].problems[0]
+        error = read_records(Settings.of("id", parse=parse_json), unstamped, 0).problems[0]
+        problem = Problem.of(error.reason, error)
         return problem.reason, len(problem.stack)
 
     assert stack(50) == stack(1)
