@@ -97,12 +97,11 @@ class Attempt:
         """One lane starts and is given all the input, while the others stand still."""
         opening = prepare.message.opening
         tick = messages.Tick(self.coordinator.attempt, 1, opening.generation, opening.places)
-        self._post("coordinator", [prepare])
+        self._sequence(prepare.key, encode(prepare.message))
         for key in self.topology.reader_keys * 10:
             self._tick(key, encode(tick))
-        self.queues = defaultdict(
-            deque, {way: own for way, own in self.queues.items() if way[2] == prepare.key}
-        )
+        for way in [way for way in self.queues if way[2] != prepare.key]:
+            del self.queues[way]
         self.checkpoint()
 
     def _post(self, sender, sent):

@@ -1,5 +1,6 @@
 """Lanes under seeded crashes, freezes, restores and changes of parallelism. A failure names its seed."""
 
+import contextlib
 import json
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 
 from dedup_transforms.core.micros import SECOND
 from dedup_transforms.core.rules.rules import Verdict
+from dedup_transforms.kafka.errors import Interrupted, JobError
 from dedup_transforms.kafka.protocol import generation
 from dedup_transforms.kafka.protocol.entry import Entry
 from dedup_transforms.kafka.protocol.generation import Opening
@@ -103,15 +105,34 @@ def test_the_watermark_is_the_slowest_partitions_with_more_readers_than_partitio
     assert world.verdicts() == ["unique"] * 60
 
 
-def faults_of_a_lane_that_starts_late(seed):
+@pytest.mark.parametrize("is_restarted", [False, True])
+@pytest.mark.parametrize("readers", [0, 2])
+def test_a_burst_on_idle_partitions_is_not_late_though_one_is_read_later(readers, is_restarted):
+    world = World(lateness=0)
+    world.send_in_order(0, 20)
+    job = world.job(readers=readers)
+    attempt = Attempt(world.kafka, job, Checkpoint())
+    for step in range(200):
+        if step == 150:
+            attempt = Attempt(world.kafka, job, attempt.checkpoint()) if is_restarted else attempt
+            world.send_in_order(100, 200)
+        world.kafka.down = {("in", 1)} if 150 <= step < 165 else set()
+        world.kafka.now += SECOND // 4
+        attempt.step()
+    attempt.checkpoint()
+    world.run()
+    assert set(world.verdicts()) == {"unique"}
+
+
+def faults_of_a_lane_that_starts_late():
     """The old job's lane 1 starts to write just after the new job has fenced it."""
-    world = World(seed)
+    world = World()
     old = Attempt(world.kafka, world.job(readers=2, lanes=2), Checkpoint())
     while not (prepare := old.coordinator.step().sent):
         pass
     world.send_in_order(100, 120)
     plan = replace(old.topology.plan, job="new")
-    steps = (opening := Opening(world.kafka, plan, None, lambda: world.kafka.now)).steps()
+    opening = Opening(world.kafka, plan, None, lambda: world.kafka.now)
     commit = opening._commit
 
     def write_and_then_open(fence, entries):
@@ -120,20 +141,31 @@ def faults_of_a_lane_that_starts_late(seed):
         commit(fence, entries)
 
     opening._commit = write_and_then_open
-    list(steps)
-    world.run(replace(old.topology, plan=plan))
+    list(opening.steps())
+    world.run(replace(old.topology, plan=plan, wanted=frozenset()))
     return world.faults()
 
 
-def test_a_lane_that_is_about_to_start_writes_nothing_once_it_is_closed(monkeypatch):
-    assert faults_of_a_lane_that_starts_late(0) == {}
-    commit = Fence.commit
-    monkeypatch.setattr(Fence, "commit", lambda fence, entry: entry.is_closed or commit(fence, entry))
-    assert "not once" in faults_of_a_lane_that_starts_late(0)
+def skip_closing(fence, entry, commit=Fence.commit):
+    if not entry.is_closed:
+        commit(fence, entry)
 
 
 def start_after_any_entry(writer, broker, plan, lane, opening, clock, start=Writer.__init__):
     start(writer, broker, plan, lane, Fence(broker, plan, lane).last, clock)
+
+
+@pytest.mark.parametrize(
+    "broken", [(Fence, "commit", skip_closing), (Writer, "__init__", start_after_any_entry)]
+)
+def test_a_lane_that_is_about_to_start_writes_nothing_once_it_is_closed(monkeypatch, broken):
+    assert faults_of_a_lane_that_starts_late() == {}
+    monkeypatch.setattr(*broken)
+    assert "not once" in faults_of_a_lane_that_starts_late()
+
+
+def highest(positions):
+    return advance({}, (place for position in positions for place in position.values()))
 
 
 def commit_in_any_order(committer, commit=Committer.commit):
@@ -152,9 +184,8 @@ def forget_verdicts(lane, spans, admit=Lane.admit):
 
 
 WITHOUT = {
-    "the fencing": (Transactor, "fence", lambda _: None, "not once"),
-    "the writer's look at the last entry": (Writer, "__init__", start_after_any_entry, "not once"),
-    "the lanes' own positions": (generation, "lowest", lambda all: all[0] if all else {}, "not once"),
+    "the fencing": (Transactor, "flush", lambda own: own.kafka.on_call(), "not once"),
+    "the lanes' own positions": (generation, "lowest", highest, "not once"),
     "the settled offsets": (
         Entry,
         "highest",
@@ -172,12 +203,8 @@ WITHOUT = {
 @pytest.mark.parametrize(("owner", "name", "broken", "fault"), WITHOUT.values(), ids=WITHOUT)
 def test_the_check_fails_without(monkeypatch, owner, name, broken, fault):
     monkeypatch.setattr(owner, name, broken)
-    for seed in range(60):
-        try:
-            found = Chaos(World(seed)).faults()
-        except Exception as e:
-            found = repr(e)
-        print(seed, found)
-        if fault in found:
-            return
-    assert False
+    for seed in range(40):
+        with contextlib.suppress(JobError, Interrupted):  # another safeguard has stopped the job
+            if fault in Chaos(World(seed)).faults():
+                return
+    pytest.fail("no history showed it")

@@ -50,7 +50,7 @@ def test_ten_strays_in_a_row_move_nothing_however_often_they_come(size, stray):
 @sizes
 def test_a_true_gap_is_crossed_but_the_clock_is_not_passed(size):
     assert after([OLD] * 20 + [OLD + YEAR] * 11, size) == OLD + YEAR
-    assert after([OLD] * 20 + [NOW + 60] * 11, size) <= NOW + 31
+    assert NOW <= after([OLD] * 20 + [NOW + 60] * 11, size) <= NOW + 31 // size
 
 
 @pytest.mark.parametrize("size", [1, 7])

@@ -71,10 +71,12 @@ class World:
     def run(self, job=None, checkpoint=Checkpoint(), seconds=0):  # noqa: B008
         """Until all is read, and `seconds` have passed. Returns the checkpoint there."""
         attempt, until = Attempt(self.kafka, job or self.job(), checkpoint), self.kafka.now + seconds * SECOND
-        while not self._has_read_all(attempt) or self.kafka.now < until:
+        for _ in range(2000):
+            if self._has_read_all(attempt) and self.kafka.now >= until:
+                return attempt.checkpoint()
             self.kafka.now += SECOND // 4
             attempt.step()
-        return attempt.checkpoint()
+        raise TimeoutError("the job never came to the end of its input")
 
     def run_inline(self, should_stop):
         plan = replace(self.job().plan, job=INLINE, routing=Routing())

@@ -35,7 +35,7 @@ from dedup_transforms.kafka.protocol.entry import Entry
 from dedup_transforms.kafka.protocol.plan import Plan
 from dedup_transforms.kafka.protocol.position import UNSETTLED, Position, Span, advance, slices
 from dedup_transforms.kafka.protocol.reading import Batch
-from dedup_transforms.kafka.protocol.watermark import slowest
+from dedup_transforms.kafka.protocol.watermark import awake, slowest
 
 OUT_OF_REACH = "the progress topic no longer reaches back to the savepoint: start without it"
 
@@ -86,7 +86,9 @@ class Frontier:
 
     def __init__(self, plan: Plan, position: Position, watermark: int, until: Offsets) -> None:
         self.watermark = watermark
-        self._position = {part: place for part, place in position.items() if part[0] in plan.source.topics}
+        self._position = {
+            part: place for part, place in awake(position).items() if part[0] in plan.source.topics
+        }
         self._until = until
         self._follows_clock = plan.settings.times.event_time is None
 

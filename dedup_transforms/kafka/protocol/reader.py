@@ -20,7 +20,7 @@ from dedup_transforms.kafka.protocol.plan import Plan, Source
 from dedup_transforms.kafka.protocol.position import ERA, Place, Position, Span, is_unread
 from dedup_transforms.kafka.protocol.reading import Batch, name_topics, read_records
 from dedup_transforms.kafka.protocol.trial import Trial
-from dedup_transforms.kafka.protocol.watermark import PartitionTime, believe_idle
+from dedup_transforms.kafka.protocol.watermark import WAKING, PartitionTime, awake, believe_idle
 from dedup_transforms.log import LOGGER, warn
 
 _SURVEY_EVERY: Final = SECOND
@@ -65,9 +65,10 @@ class Reader:
         """How many offsets were left to read, if the brokers answered when they were last asked."""
         self._broker, self._plan, self._clock, self._pause = broker, plan, clock, pause
         self._number, self._count = number, count
-        self._places = {partition: place for partition, place in position.items() if self._owns(partition)}
+        self._places = {part: place for part, place in awake(position).items() if self._owns(part)}
         self._times = {partition: self._new_time(place.time) for partition, place in self._places.items()}
         self._unassigned = set(self._places)
+        self._woke_at: dict[Partition, int] = {}
         self._cursor = broker.cursor()
         self._most = _SMALLEST_BATCH * 4
         self._reported, self._reported_at = dict(self._places), clock()
@@ -97,12 +98,11 @@ class Reader:
             fitting = len(fetch.records) * _LONGEST_PARSE // max(self._clock() - now, 1)
             self._most = min(max(fitting, _SMALLEST_BATCH), MOST_RECORDS)
         offsets = self._take_in(fetch, reading, now)
-        # Only a survey after the fetch shows that a partition is still idle.
         has_surveyed = bool(fetch.lost) or not 0 <= now - self._surveyed_at < _SURVEY_EVERY
         if has_surveyed:
             self._survey(fetch, self._describe(must=bool(fetch.lost)))
         moved = {run.partition for run in fetch.runs}
-        self._note_times(self._places.keys() if has_surveyed else moved)
+        self._note_times(self._places.keys() if has_surveyed else moved, has_surveyed, now)
 
         changed = [place for part, place in self._places.items() if place != self._reported.get(part)]
         if not fetch.runs and 0 <= now - self._reported_at < (
@@ -163,12 +163,18 @@ class Reader:
             self._times[partition].observe(np.concatenate(parts), unread, now)
         return offsets
 
-    def _note_times(self, partitions: Iterable[Partition]) -> None:
+    def _note_times(self, partitions: Iterable[Partition], has_surveyed: bool, now: int) -> None:
+        """A burst may reach an idle partition a moment after another, which must not run ahead meanwhile."""
         follows_clock = self._plan.settings.times.event_time is None
+        is_sure = has_surveyed or not any(place.is_idle for place in self._places.values())
         for partition in list(partitions):
-            own = self._times[partition]
+            own, place = self._times[partition], self._places[partition]
+            if place.is_idle and not own.is_idle:
+                self._woke_at[partition] = now
             time = own.clock_time() if follows_clock else own.time
-            self._places[partition] = replace(self._places[partition], time=time, is_idle=own.is_idle)
+            if not is_sure or 0 <= now - self._woke_at.get(partition, NEVER) < WAKING:
+                time = place.time
+            self._places[partition] = replace(place, time=time, is_idle=own.is_idle)
 
     def _describe(self, must: bool) -> dict[str, Topic]:
         try:

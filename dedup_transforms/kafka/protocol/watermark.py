@@ -19,13 +19,16 @@ from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from dedup_transforms.core.micros import NEVER, SECOND
-from dedup_transforms.kafka.protocol.position import Place
+from dedup_transforms.kafka.protocol.position import Place, Position
 
 MOST_STRAYS: Final = 10
 IDLE_AFTER: Final = 10 * SECOND
+WAKING: Final = 5 * SECOND
+"""For so long a partition that was idle keeps its time, while other readers find whether theirs still are."""
 _LONGEST_ROW: Final = 2 * (MOST_STRAYS + 1)
 _WINDOW: Final = 131_072
 _SAMPLES: Final = 32
@@ -132,6 +135,11 @@ def believe_idle(partitions: Collection[PartitionTime]) -> None:
             known = max(other.time for other in partitions)
             firsts = (time for other in partitions for time in other.unwitnessed)
             own.believe_latest(min(firsts) if known == NEVER else known)
+
+
+def awake(position: Position) -> Position:
+    """A partition that was idle before a start may have a backlog now."""
+    return {partition: replace(place, is_idle=False) for partition, place in position.items()}
 
 
 def slowest(places: Iterable[Place], follows_clock: bool) -> int:
