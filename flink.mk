@@ -14,6 +14,7 @@ test-flink-long: $(ENV)
 
 bench-flink: $(ENV)
 	$(PYTHON) -m benchmarks.flink
+	$(PYTHON) -m benchmarks.failover
 
 bench-scale: $(ENV)
 	$(PYTHON) -m benchmarks.lanes

@@ -74,6 +74,12 @@ class Replica(Inline):
         return self.wait_for(f"{name} was right", met)
 
 
+def pair(start, *flags, **more):
+    (first := start(*flags, **more)).wait_until_started()
+    (second := start(*flags, **more)).wait_until_standing_by()
+    return first, second
+
+
 def get(port, path):
     with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=PATIENCE)) as connection:
         try:

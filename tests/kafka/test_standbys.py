@@ -20,7 +20,7 @@ from dedup_transforms.kafka.client.broker import Broker
 from dedup_transforms.kafka.errors import Fenced, Interrupted
 from dedup_transforms.kafka.inline import InlineJob
 from tests.flink.steps import events
-from tests.kafka.inline import LATENESS, RULES, Replica, history_faults
+from tests.kafka.inline import LATENESS, RULES, Replica, history_faults, pair
 
 BLIND_STANDBY = (
     "-c",
@@ -37,12 +37,6 @@ BLIND_STANDBY = (
 def start(tmp_path, traffic):
     with contextlib.ExitStack() as stack:
         yield lambda *flags, **more: stack.enter_context(Replica(tmp_path, traffic, *flags, **more))
-
-
-def pair(start, *flags, **more):
-    (first := start(*flags, **more)).wait_until_started()
-    (second := start(*flags, **more)).wait_until_standing_by()
-    return first, second
 
 
 def active_one(replicas):
