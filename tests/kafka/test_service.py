@@ -88,9 +88,9 @@ def test_an_outage_is_told_once_and_its_lag_is_unknown(start, kafka):
     assert replicas[0].outputs(sent) <= {"duplicates", "late"}
     for job in replicas:
         job.wait_until("kafka_lag", lambda lag: lag == 0)
-        print(said := job.output())
+        said = job.output()
         assert (said.count("Kafka can't be reached"), said.count("Kafka is back")) == (1, 1)
-        assert "rdkafka" not in said
+        assert "FAIL [" not in said
 
 
 def test_no_port_is_open_without_the_flag(start, tmp_path, traffic):

@@ -131,8 +131,10 @@ def patient(tmp_path):
 
 def test_a_replica_with_other_settings_is_refused_and_disturbs_nobody(start, traffic, patient):
     first, second = pair(start, patient)
-    status, words = start("--lifetime=1h").last_words()
-    assert (status, "lifetime was None and is now 1h" in words) == (2, True)
+    (early := start("--lifetime=1h")).wait_until_standing_by()  # until a record is read, any settings do
+    first.outputs(events())
+    for status, words in (early.last_words(), start("--lifetime=1h").last_words()):
+        assert (status, "lifetime was None and is now 1h" in words) == (2, True)
     assert first.outputs(events()) == {"unique"}
     assert (first.output().count("Started"), second.output().count("Started")) == (1, 0)
 

@@ -21,7 +21,7 @@ STUCK_SECONDS: Final = 120
 _ASK_EVERY_SECONDS: Final = 1
 _ANSWER_SECONDS: Final = 5
 _REPORT_EVERY_SECONDS: Final = 10
-_OF_CONNECTIONS: Final = ("FAIL", "ERROR", "REQTMOUT", "SESSTMOUT")
+_OF_RETRIES: Final = ("FAIL", "ERROR", "REQTMOUT", "SESSTMOUT", "GETPID")
 
 
 class Monitor:
@@ -29,7 +29,7 @@ class Monitor:
 
     def __init__(self, broker: Broker, plan: Plan, job: InlineJob, clock: Callable[[], int]) -> None:
         self.plan, self.job, self._broker, self._clock = plan, job, broker, clock
-        self.is_ready = False
+        self.is_standing_by = False
         self.is_reachable: bool | None = None
         self.lag: int | None = None
         self.lag_seconds: float | None = None
@@ -42,7 +42,7 @@ class Monitor:
 
     @property
     def role(self) -> str:
-        return "active" if self.job.is_active else "standby" if self.is_ready else "restoring"
+        return "active" if self.job.is_active else "standby" if self.is_standing_by else "restoring"
 
     @property
     def is_healthy(self) -> bool:
@@ -86,6 +86,8 @@ class Monitor:
         reported_at = time.monotonic()
         while not done.wait(_ASK_EVERY_SECONDS):
             now, ends = self._clock(), self._ask()
+            if ends is None and not done.is_set():  # a change of leaders is no outage
+                ends = self._ask()
             if ends is None:
                 self.beat()  # waiting for a broker is not being stuck
                 if self.is_reachable is not False:
@@ -135,10 +137,6 @@ class Monitor:
         line = record.getMessage()
         if (kind := line.split(" ")[0]) == "FAIL":
             self._complaint = line.rpartition("]: ")[2]
-        if (
-            kind not in _OF_CONNECTIONS
-            and self.is_reachable is not False
-            and record.levelno >= logging.WARNING
-        ):
+        if kind not in _OF_RETRIES and self.is_reachable is not False and record.levelno >= logging.WARNING:
             warn(f"librdkafka {kind}", "%s", line)
         return False

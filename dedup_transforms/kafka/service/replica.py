@@ -23,7 +23,7 @@ from dedup_transforms.kafka.errors import Fenced, Interrupted, JobError
 from dedup_transforms.kafka.inline import InlineJob
 from dedup_transforms.kafka.protocol.changelog import Changelog, Tail
 from dedup_transforms.kafka.protocol.entry import Entry
-from dedup_transforms.kafka.protocol.generation import Opening
+from dedup_transforms.kafka.protocol.generation import Opening, continuing
 from dedup_transforms.kafka.protocol.older import OlderEntry
 from dedup_transforms.kafka.protocol.plan import INLINE, Plan
 from dedup_transforms.kafka.service.monitor import Monitor
@@ -78,7 +78,7 @@ class Replica:
             # One that has only lost touch with the group goes on: nobody may be in its place.
             self._job.run(lambda: should_stop() or self._is_chosen() is False)
         finally:
-            election, self._election, self._monitor.is_ready = self._election, None, False
+            election, self._election, self._monitor.is_standing_by = self._election, None, False
             if election:
                 election.close()
 
@@ -101,17 +101,18 @@ class Replica:
                 entries = [entry for _, entry in tail.read(_FOLLOW_SECONDS)]
                 for entry in entries:
                     self._refuse_a_runner(entry)
+                    if entry.changes:  # a job that had read nothing let any settings pass
+                        continuing(self._plan, entry.generation)
                 if not self._job.follow([entry for entry in entries if not entry.is_preparing]):
                     return False
                 if self._election is None and goal and self._job.last and self._job.last.number < goal.number:
                     continue
                 self._election = self._election or self._join()
                 if (is_chosen := self._is_chosen()) and time.monotonic() >= self._waits_until:
-                    self._monitor.is_ready = True
                     return True
-                if is_chosen is False and not self._monitor.is_ready and last:
+                if is_chosen is False and not self._monitor.is_standing_by and last:
                     self._refuse_another_input(last)
-                    self._monitor.is_ready = True
+                    self._monitor.is_standing_by = True
                     LOGGER.info("Standing by, with %s keys.", f"{len(self._job.ledger):,}")
         return False
 

@@ -71,7 +71,7 @@ class _Metrics(Collector):
 @contextmanager
 def serving(host: str, port: int, monitor: Monitor) -> Iterator[None]:
     """Raises OSError if the address can't be had."""
-    probes = {"/healthz": lambda: monitor.is_healthy, "/readyz": lambda: monitor.is_ready}
+    probes = {"/healthz": lambda: monitor.is_healthy, "/readyz": lambda: monitor.role != "restoring"}
 
     class Handler(MetricsHandler):
         registry, timeout = CollectorRegistry(), 10
