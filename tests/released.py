@@ -21,3 +21,9 @@ def checkout(folder, release="0.1.0") -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
+
+
+def program_in(folder) -> tuple[str, str]:
+    """Python's arguments for the command of the code in that folder, wherever it is run from."""
+    run = "runpy.run_module('dedup_transforms', run_name='__main__')"
+    return "-c", f"import runpy, sys; sys.path[0] = {str(folder)!r}; {run}"

@@ -188,3 +188,18 @@ def test_a_table_too_with_a_password_from_the_environment(start, kafka, traffic,
 
 def test_explain_says_what_a_duplicate_matched(start, traffic):
     check_explanation(start("--explain").outputs, traffic)
+
+
+def test_two_jobs_with_no_unique_topic_fill_one_table(kafka, tmp_path):
+    table = [f"--output-db=sqlite:///{tmp_path}/out.db", "--output-table=t", "--output-topic="]
+    shared, first, second = events(10), events(10), events(10)
+    with contextlib.ExitStack() as stack:
+        inputs = [stack.enter_context(contextlib.closing(Traffic(kafka))) for _ in range(2)]
+        jobs = [stack.enter_context(Inline(tmp_path, own, *table)) for own in inputs]
+        for job in jobs:
+            job.wait_until_started()
+        for job, own in zip(jobs, (shared + first, shared + second), strict=True):
+            job.traffic.send(own)
+            assert job.outputs(own) == {"duplicates"}
+    with contextlib.closing(sqlite3.connect(tmp_path / "out.db")) as database:
+        assert database.execute("SELECT count(*) FROM t").fetchall() == [(30,)]
