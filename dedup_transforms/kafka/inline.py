@@ -58,7 +58,8 @@ class InlineJob:
     def follow(self, entries: Sequence[Entry]) -> bool:
         """Applies entries that another replica has written. Returns False if they need a `restore`."""
         for entry in entries:
-            if (held := self._held) is None or held.generation.id != entry.generation.id:
+            held = self._held
+            if held is None or held.generation.id != entry.generation.id or entry.number > held.number + 1:
                 return False
             if entry.number > held.number:
                 self.ledger.apply(entry.changes, entry.floor)

@@ -46,7 +46,7 @@ class Monitor:
 
     @property
     def is_healthy(self) -> bool:
-        return time.monotonic() - self._beat_at < STUCK_SECONDS
+        return self.is_reachable is False or time.monotonic() - self._beat_at < STUCK_SECONDS
 
     def beat(self) -> None:
         self._beat_at = time.monotonic()
@@ -89,7 +89,7 @@ class Monitor:
             if ends is None and not done.is_set():  # a change of leaders is no outage
                 ends = self._ask()
             if ends is None:
-                self.beat()  # waiting for a broker is not being stuck
+                self.beat()  # the job gets its full time once the broker is back
                 if self.is_reachable is not False:
                     LOGGER.warning("Kafka can't be reached, so the job waits. %s", self._complaint)
             elif self.is_reachable is False:
