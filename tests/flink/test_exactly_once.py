@@ -63,7 +63,8 @@ def test_a_frozen_worker_wakes_after_its_replacement(flink, traffic, tmp_path):
                 sent = len(traffic.sent)
                 replacement.wait_for("it caught up", lambda: traffic.has_come_out(range(sent)))
             assert "another job may be running" in job.first_failure()
-            assert replacement.last_words()[0] == 2  # Flink's restart fences it in turn.
+            status, words = replacement.last_words()  # Flink's restart fences it in turn.
+            assert (status, "a job on Flink" in words) == (1, True)
         job.wait_for("all came out", traffic.has_come_out)
     check(traffic, LATENESS)
 
