@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 
+MSK = ["aws-msk-iam-sasl-signer-python>=1.0.2"]
 POSTGRES = ["psycopg[binary]>=3.1"]
 REDIS = ["redis>=5"]
 S3 = ["apache-beam[aws]"]
@@ -20,6 +21,7 @@ setup(
     package_data={"dedup_transforms": ["py.typed"]},
     install_requires=(HERE / "requirements.txt").read_text(encoding="utf-8").splitlines(),
     extras_require={
+        "msk": MSK,
         "postgres": POSTGRES,
         "redis": REDIS,
         "s3": S3,
@@ -36,6 +38,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff",
+            *MSK,
             *POSTGRES,
             *REDIS,
             *S3,

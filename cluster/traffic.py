@@ -103,10 +103,10 @@ class Traffic:
         self._kafka.create_topics({self.topic: 2})
         self.renew_producer()
 
-    def renew_producer(self) -> None:
-        """For when the broker has lost what the old one wrote."""
+    def renew_producer(self, settings: dict[str, Any] | None = None) -> None:
+        """For other settings, or when the broker has lost what the old one wrote."""
         self._producer.close()
-        self._producer = Producer({"bootstrap.servers": self._kafka.address, **_PRODUCER})
+        self._producer = Producer({"bootstrap.servers": self._kafka.address, **_PRODUCER, **(settings or {})})
 
     def flags(self, address: str | None = None) -> list[str]:
         """The `kafka` command's flags for these topics."""

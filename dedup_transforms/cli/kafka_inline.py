@@ -75,7 +75,7 @@ def _connect(request: Request, stop: threading.Event) -> Broker:
     try:
         outputs = [] if request.args.create_topics else plan.outputs.topics.values()
         Preflight(request.client).require([*plan.source.topics, *outputs])
-        broker = Broker(request.client)
+        broker = Broker(request.client, stop.is_set)
         if request.table:
             request.table.writer.check()
         if request.args.create_topics:

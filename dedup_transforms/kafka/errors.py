@@ -13,5 +13,9 @@ class Fenced(JobError):
         )
 
 
+class TooLarge(JobError):
+    """A record, or a batch, does not fit its topic. So its transaction is not committed."""
+
+
 class Interrupted(RuntimeError):
     """Kafka failed a call, perhaps half done. Starting again from the last commit is safe."""

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import random
+import signal
 import sys
 import time
 from collections import Counter
@@ -50,6 +51,24 @@ class Inline(Process):
         """The status and the last line of a run that ends by itself."""
         wait_for("the command to end", lambda: self.exit_code is not None)
         return self.exit_code, self.output().splitlines()[-1]
+
+    def stops_saying(self, *words):
+        status, line = self.last_words()
+        assert status != 0
+        assert all(word in line for word in words), line
+
+    def freeze_in_a_transaction(self, broker):
+        """It needs a load."""
+        unique = [(self.traffic.topic_of("unique"), 0)]
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline:
+            if broker.ends(unique, stable=True) != broker.ends(unique):
+                self.send_signal(signal.SIGSTOP)
+                time.sleep(0.5)  # for a commit that is on its way
+                if broker.ends(unique, stable=True) != broker.ends(unique):
+                    return
+                self.send_signal(signal.SIGCONT)
+        raise TimeoutError(self.output())
 
 
 class Replica(Inline):

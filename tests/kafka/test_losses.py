@@ -1,37 +1,15 @@
 """Ways in which Kafka itself loses or changes records, on a real broker."""
 
-import contextlib
 import signal
 
-import pytest
-
-from cluster.traffic import Traffic, new_event, now_ms
+from cluster.traffic import new_event, now_ms
 from dedup_transforms.kafka.client.broker import Broker
 from dedup_transforms.kafka.client.settings import ClientSettings
 from tests.flink.checker import check
 from tests.flink.steps import events
-from tests.kafka.inline import LATENESS, Inline
+from tests.kafka.inline import LATENESS
 
 HOUR = 3_600_000
-RULES = ("--key=event_id", "--time=created_at", "--allowed-lateness=1h")
-
-
-@pytest.fixture
-def stack():
-    with contextlib.ExitStack() as made:
-        yield made
-
-
-@pytest.fixture
-def start(tmp_path, stack):
-    return lambda traffic, *flags, rules=RULES: stack.enter_context(
-        Inline(tmp_path, traffic, *flags, rules=rules)
-    )
-
-
-@pytest.fixture
-def new_traffic(kafka, stack):
-    return lambda: stack.enter_context(contextlib.closing(Traffic(kafka, partitions=1)))
 
 
 def end_of(kafka, topic):
@@ -44,25 +22,19 @@ def cut_logs(kafka, offsets):
         for topic, offset in offsets.items():
             kafka.nodes[0].cut_log(topic, 0, offset)
     finally:
-        kafka.start()
+        kafka.run()
 
 
-def stops_saying(job, *words):
-    status, line = job.last_words()
-    assert status != 0
-    assert all(word in line for word in words), line
-
-
-def test_timestamps_in_seconds_are_invalid(start, traffic):
-    job = start(traffic, rules=["--key=event_id", "--allowed-lateness=1h"])
+def test_timestamps_in_seconds_are_invalid(run, traffic):
+    job = run(traffic, "--allow-invalid-start", rules=["--key=event_id", "--allowed-lateness=1h"])
     assert job.outputs([new_event()._replace(timestamp=now_ms() // 1000)]) == {"invalid"}
     assert b"is in seconds" in dict(traffic.received()[0].message.headers)["dedup-message"]
     assert job.outputs(events()) == {"unique"}
 
 
-def test_a_cut_in_the_input_stops_the_job_which_may_go_on_from_there(kafka, start, new_traffic):
+def test_a_cut_in_the_input_stops_the_job_which_may_go_on_from_there(kafka, run, new_traffic):
     """One job sees the short log. The others, one frozen and one stopped, see it only when it has grown."""
-    jobs = watching, frozen, stopped = [start(new_traffic()) for _ in range(3)]
+    jobs = watching, frozen, stopped = [run(new_traffic()) for _ in range(3)]
     for job in jobs:
         for _ in range(2):
             job.outputs(events(50))
@@ -70,25 +42,25 @@ def test_a_cut_in_the_input_stops_the_job_which_may_go_on_from_there(kafka, star
     stopped.stop()
     cut_logs(kafka, {job.traffic.topic: 50 for job in jobs})
     cause = "was cut from offset 100 to 50", "partition 0", "--allow-lost-input"
-    stops_saying(watching, *cause)
+    watching.stops_saying(*cause)
     for job in jobs:
         job.traffic.renew_producer()
         job.traffic.send(events(80))
     frozen.send_signal(signal.SIGCONT)
-    stops_saying(frozen, *cause)
-    stops_saying(start(stopped.traffic), *cause)
+    frozen.stops_saying(*cause)
+    run(stopped.traffic).stops_saying(*cause)
 
-    for job in [start(job.traffic, "--allow-lost-input") for job in jobs]:
+    for job in [run(job.traffic, "--allow-lost-input") for job in jobs]:
         job.wait_for("all came out", job.traffic.has_come_out)
         job.stop()
-    assert start(stopped.traffic).outputs(events(10)) == {"unique"}
+    assert run(stopped.traffic).outputs(events(10)) == {"unique"}
     for job in jobs:
         check(job.traffic, LATENESS)
 
 
-def test_a_cut_in_the_unique_topic_stops_the_job(kafka, start, new_traffic):
+def test_a_cut_in_the_unique_topic_stops_the_job(kafka, run, new_traffic):
     """The last topic has grown past its old end when its job looks."""
-    jobs, cuts = [start(new_traffic()) for _ in range(3)], {}
+    jobs, cuts = [run(new_traffic()) for _ in range(3)], {}
     for job in jobs:
         job.outputs(events(50))
         cuts[job.traffic.topic_of("unique")] = end_of(kafka, job.traffic.topic_of("unique"))
@@ -103,31 +75,31 @@ def test_a_cut_in_the_unique_topic_stops_the_job(kafka, start, new_traffic):
     other.topic = regrown.traffic.topic_of("unique")
     other.send(events(80))
 
-    for job in (running, start(stopped.traffic), start(regrown.traffic)):
+    for job in (running, run(stopped.traffic), run(regrown.traffic)):
         topic = job.traffic.topic_of("unique")
-        stops_saying(job, f"partition 0 of '{topic}' was cut", f"to {cuts[topic]},", "--allow-lost-output")
-    with start(stopped.traffic, "--allow-lost-output") as job:
+        job.stops_saying(f"partition 0 of '{topic}' was cut", f"to {cuts[topic]},", "--allow-lost-output")
+    with run(stopped.traffic, "--allow-lost-output") as job:
         job.wait_until_started()
         assert "Going on, though the log of partition 0" in job.output()
-    job, topic = start(stopped.traffic), stopped.traffic.topic_of("unique")
+    job, topic = run(stopped.traffic), stopped.traffic.topic_of("unique")
     stopped.traffic.send(events(10))
     job.wait_for("it wrote", lambda: end_of(kafka, topic) == cuts[topic] + 11)
 
 
-def test_the_progress_topic_has_no_unclean_elections(kafka, start, traffic):
-    start(traffic).wait_until_started()
+def test_the_progress_topic_has_no_unclean_elections(kafka, run, traffic):
+    run(traffic).wait_until_started()
     progress = f"{traffic.topic_of('unique')}-dedup-progress"
     assert kafka.own_config(progress)["unclean.leader.election.enable"] == "false"
 
 
-def test_a_timestamp_that_its_topic_would_delete_or_refuse_moves_to_a_header(kafka, start, stack):
+def test_a_timestamp_that_its_topic_would_delete_or_refuse_moves_to_a_header(kafka, run, new_traffic):
     accepting = {"message.timestamp.after.max.ms": str(24 * HOUR)}
-    traffic = stack.enter_context(contextlib.closing(Traffic(kafka, 1, accepting)))
+    traffic = new_traffic(accepting)
     kafka.configure(traffic.topic_of("unique"), {"retention.ms": str(4 * HOUR)})
     began = now_ms()
     sent = [new_event()._replace(timestamp=began + hours * HOUR) for hours in (-5, -3, 2, -1, 0)]
     rules = ["--key=event_id", "--allowed-lateness=1d", "--max-future=1d"]
-    with start(traffic, rules=rules) as job:
+    with run(traffic, rules=rules) as job:
         assert job.outputs(sent) == {"unique"}
     received = [record.message for record in traffic.received()]
     assert received[3:] == sent[3:]
@@ -137,13 +109,13 @@ def test_a_timestamp_that_its_topic_would_delete_or_refuse_moves_to_a_header(kaf
 
     # A takeover holds each key at its own time.
     kafka.delete_topic(f"{traffic.topic_of('unique')}-dedup-progress")
-    job = start(traffic, "--start-from=latest", "--lifetime=2h", rules=rules)
+    job = run(traffic, "--start-from=latest", "--lifetime=2h", rules=rules)
     job.wait_until_started()
     assert job.outputs(sent[:1]) == {"duplicates"}
     assert job.outputs([sent[0]._replace(timestamp=now_ms())]) == {"unique"}
 
 
-def test_a_changed_byte_stops_the_job(kafka, start, new_traffic):
+def test_a_changed_byte_stops_the_job(kafka, run, new_traffic):
     traffic = new_traffic()
     first = new_event()._replace(key=b"\x8f\x01order-1")
     for message in (first, new_event()._replace(key=b"\x8f\x01order-2")):
@@ -151,20 +123,20 @@ def test_a_changed_byte_stops_the_job(kafka, start, new_traffic):
     with kafka.nodes[0].segment(traffic.topic, 0).open("r+b") as segment:
         segment.seek(segment.read().index(b"order-2"))
         segment.write(b"order-1")
-    job = start(traffic, rules=["--kafka-key", "--allowed-lateness=1h"])
-    stops_saying(job, f"partition 0 of '{traffic.topic}'", "offset 1", "CRC")
+    job = run(traffic, rules=["--kafka-key", "--allowed-lateness=1h"])
+    job.stops_saying(f"partition 0 of '{traffic.topic}'", "offset 1", "CRC")
     assert "duplicates" not in traffic.outputs_of(range(2))
 
 
-def test_a_refused_start_leaves_the_healthy_job_alone(kafka, start, traffic):
-    healthy = start(traffic)
+def test_a_refused_start_leaves_the_healthy_job_alone(kafka, run, traffic):
+    healthy = run(traffic)
     healthy.outputs(events())
     kafka.create_topics({f"{traffic.topic}-compacted": 1}, {"cleanup.policy": "compact"})
     refused = {
-        "other settings": start(traffic, "--lifetime=1h"),
-        "is compacted": start(traffic, f"--late-topic={traffic.topic}-compacted"),
+        "other settings": run(traffic, "--lifetime=1h"),
+        "is compacted": run(traffic, f"--late-topic={traffic.topic}-compacted"),
     }
     for cause, job in refused.items():
-        stops_saying(job, cause)
+        job.stops_saying(cause)
     assert healthy.outputs(events()) == {"unique"}
     assert healthy.output().count("Started, with") == 1

@@ -1,11 +1,16 @@
 """Kafka's settings: what is translated and refused, and each way of logging in to a real broker."""
 
+import base64
 import contextlib
+import json
+import os
 import pickle
 import subprocess
 import sys
+import time
 import traceback
 import uuid
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
@@ -19,6 +24,13 @@ from dedup_transforms.kafka.client.settings import ClientSettings
 SERVERS = "127.0.0.1:1"
 SECRET = "hunter2"
 MODULE = "org.apache.kafka.common.security.scram.ScramLoginModule required"
+OAUTH = {"security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "OAUTHBEARER"}
+MSK = {
+    "security.protocol": "SASL_PLAINTEXT",
+    "sasl.mechanism": "AWS_MSK_IAM",
+    "sasl.jaas.config": "software.amazon.msk.auth.iam.IAMLoginModule required;",
+    "sasl.client.callback.handler.class": "software.amazon.msk.auth.iam.IAMClientCallbackHandler",
+}
 
 
 def jaas(password):
@@ -119,6 +131,9 @@ def test_a_login_is_read_as_java_reads_it(options, password):
         ({"enable.partition.eof": "false"}, "'enable.partition.eof' is one that"),
         ({"acks": "${env:ACKS}"}, "'acks' is one that"),
         ({"topic.request.required.acks": "1"}, "'topic.request.required.acks' is one that"),
+        ({"oauth_cb": print}, "'oauth_cb' needs sasl.mechanism=OAUTHBEARER"),
+        (OAUTH | {"oauth_cb": SECRET}, "'oauth_cb' must be a function"),
+        (MSK | {"sasl.jaas.config": f'IAMLoginModule required awsRoleArn="{SECRET}";'}, "with AWS_PROFILE"),
         ({"retries": "0"}, "`retries` must be"),
         ({"max.in.flight.requests.per.connection": "6"}, "`max.in.flight` must be"),
         ({"delivery.timeout.ms": "120000"}, "`transaction.timeout.ms`"),
@@ -217,6 +232,70 @@ def test_sasl_over_tls_in_librdkafkas_words(kafka, topic):
         "sasl.password": kafka.password,
     }
     assert round_trip(kafka.sasl_tls_address, config, topic) == b"paid"
+
+
+def unsigned_token(seconds):
+    now = time.time()
+    parts = {"alg": "none"}, {"sub": "dedup", "iat": now - 1, "exp": now + int(seconds)}
+    encoded = (base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=") for part in parts)
+    return ".".join([*encoded, ""]), parts[1]["exp"]
+
+
+def test_a_token_from_a_function(kafka, topic):
+    assert (
+        round_trip(kafka.sasl_address, OAUTH | {"oauth_cb": lambda _: unsigned_token(600)}, topic) == b"paid"
+    )
+
+
+def test_a_function_that_gives_no_token_is_named_with_its_error(kafka, caplog):
+    assert not Preflight(ClientSettings(kafka.sasl_address, OAUTH | {"oauth_cb": unsigned_token})).checked
+    assert "no token can be had here (TypeError: " in caplog.text
+
+
+@pytest.fixture
+def aws(monkeypatch, tmp_path):
+    """With dummy keys, and nowhere else to look."""
+    pytest.importorskip("aws_msk_iam_sasl_signer")
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+        monkeypatch.setenv(name, str(tmp_path / "absent"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    return monkeypatch
+
+
+@pytest.mark.parametrize(
+    ("servers", "region"),
+    [
+        ("b-1.pay.abc123.c2.kafka.eu-west-1.amazonaws.com:9098", "eu-west-1"),
+        ("boot-abc.c1.kafka-serverless.us-east-2.amazonaws.com:9098", "us-east-2"),
+        (SERVERS, "ap-south-1"),
+    ],
+)
+def test_msk_s_token_is_signed_for_the_brokers_region(aws, servers, region):
+    """No client is made, so none of these servers is asked."""
+    aws.setenv("AWS_REGION", "ap-south-1")
+    stored = pickle.dumps(ClientSettings(servers, MSK))
+    made = pickle.loads(stored).producer()
+    assert SECRET.encode() not in stored
+    assert made.keys() == {"bootstrap.servers", "security.protocol", "sasl.mechanism", "oauth_cb"}
+    assert made["sasl.mechanism"] == "OAUTHBEARER"
+    token, expiry = made["oauth_cb"](None)
+    query = parse_qs(urlsplit(base64.urlsafe_b64decode(token + "==").decode()).query)
+    assert query["Action"] == ["kafka-cluster:Connect"]
+    assert query["X-Amz-Credential"][0].split("/")[::2] == ["dummy", region, "aws4_request"]
+    assert 0 < expiry - time.time() <= 900
+
+
+def test_msk_s_login_says_what_it_lacks_and_reaches_the_broker(aws, kafka, complaint):
+    tokens = ClientSettings(kafka.sasl_address, MSK).tokens
+    assert "set AWS_REGION" in refusal(NotOnThisMachine, tokens, None)
+    aws.setenv("AWS_REGION", "eu-west-1")
+    assert "refused the login" in complaint(kafka.sasl_address, MSK)  # it takes only its own tokens
+    aws.delenv("AWS_ACCESS_KEY_ID")
+    assert "credentials were not found" in refusal(NotOnThisMachine, tokens, None)
 
 
 def test_tls(kafka, topic, tls):

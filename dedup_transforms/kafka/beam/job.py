@@ -5,7 +5,7 @@ import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Final
+from typing import Any, Final
 from urllib.parse import urlsplit
 
 import apache_beam as beam
@@ -58,7 +58,7 @@ class KafkaJob:
         bootstrap_servers: str,
         beam_args: Sequence[str] = (),
         *,
-        config: Mapping[str, str] | None = None,
+        config: Mapping[str, Any] | None = None,
         exactly_once: bool = True,
         seen_since: float | str | datetime | None = None,
         lanes: Lanes = None,

@@ -38,7 +38,7 @@ class ReadKafka(beam.PTransform):
         bootstrap_servers: str,
         topics: str | Sequence[str],
         *,
-        config: Mapping[str, str] | None = None,
+        config: Mapping[str, Any] | None = None,
         group_id: str | None = None,
         start_from: str = "earliest",
         allow_lost_input: bool = False,

@@ -38,6 +38,10 @@ class Columns(msgspec.Struct, array_like=True):
             [headers[at] for at in positions],
         )
 
+    def size(self, at: int) -> int:
+        headers = sum(len(name) + len(value or b"") for name, value in self.headers[at] or ())
+        return len(self.keys[at] or b"") + len(self.values[at] or b"") + headers
+
     def add_headers(self, at: int, *headers: Header) -> None:
         self.headers[at] = [*(self.headers[at] or ()), *headers]
 

@@ -1,9 +1,9 @@
 """All that a job asks of Kafka. tests/kafka/simulator.py has a model with the same methods."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, Final, NamedTuple
 
 from confluent_kafka import (
@@ -27,16 +27,26 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 
 from dedup_transforms.core.errors import brief
 from dedup_transforms.kafka.client.batch import NO_EPOCH, Fetch, Offsets, Partition
-from dedup_transforms.kafka.client.calls import CLIENT_LOGGER, PATIENCE_SECONDS, asking
+from dedup_transforms.kafka.client.calls import (
+    ATTEMPT_SECONDS,
+    CLIENT_LOGGER,
+    PATIENCE_SECONDS,
+    Result,
+    new_client,
+    patiently,
+)
 from dedup_transforms.kafka.client.cursor import Cursor, consumer_settings
 from dedup_transforms.kafka.client.settings import ClientSettings
-from dedup_transforms.kafka.client.transactor import Transactor
+from dedup_transforms.kafka.client.transactor import Transactor, producer_settings
 from dedup_transforms.kafka.errors import Interrupted, JobError
+from dedup_transforms.log import LOGGER
 
 _EARLIEST: Final = OffsetSpec.earliest()  # type: ignore[no-untyped-call]
 _LATEST: Final = OffsetSpec.latest()  # type: ignore[no-untyped-call]
 _ZERO_ID: Final = "A" * 22
 _SCAN_SECONDS: Final = 0.02
+_UNCLEAN, _IN_SYNC = "unclean.leader.election.enable", "min.insync.replicas"
+_LEFT_TO_A_SERVICE: Final = ((), (_UNCLEAN,), (_IN_SYNC,), (_UNCLEAN, _IN_SYNC))
 
 
 class Topic(NamedTuple):
@@ -50,90 +60,111 @@ class Topic(NamedTuple):
 
 
 class Broker:
-    """A call that can't be answered raises Interrupted, and one that is refused JobError."""
+    """A call that is refused raises JobError. One that fails is repeated, and in the end raises Interrupted.
 
-    def __init__(self, settings: ClientSettings) -> None:
-        self._settings = settings
-        own: dict[str, Any] = {"logger": CLIENT_LOGGER}
-        try:
-            self._admin = AdminClient(settings.admin() | own)
-        except KafkaException as error:  # such as for a certificate that is not on this machine
-            raise JobError(f"Kafka's client can't be made: {error.args[0].str()}") from None
+    It is not repeated once `should_stop` is true.
+    """
 
-    def topics(self, names: Sequence[str], timeout: float = PATIENCE_SECONDS) -> dict[str, Topic]:
-        """Leaves out those that don't exist."""
-        self._admin.poll(0)
-        found = {}
-        asked = self._admin.describe_topics(TopicCollection(list(names)), request_timeout=timeout)
-        with asking("describe the topics"):
+    def __init__(self, settings: ClientSettings, should_stop: Callable[[], bool] = lambda: False) -> None:
+        self._settings, self._should_stop = settings, should_stop
+        self._admin = new_client(AdminClient, settings.admin())
+
+    def topics(self, names: Sequence[str], timeout: float | None = None) -> dict[str, Topic]:
+        """Leaves out those that don't exist. With a `timeout`, it asks only once."""
+
+        def attempt() -> dict[str, Topic]:
+            found, wanted = {}, TopicCollection(list(names))
+            asked = self._admin.describe_topics(wanted, request_timeout=timeout or ATTEMPT_SECONDS)
             for name, answer in asked.items():
                 if _error_code(answer) != KafkaError.UNKNOWN_TOPIC_OR_PART:
                     topic_id, partitions = str(answer.result().topic_id), answer.result().partitions
                     found[name] = Topic(topic_id, len(partitions), len(partitions[0].replicas))
-        return found
+            return found
+
+        return self._ask(f"describe {', '.join(map(brief, names))}", attempt, is_once=timeout is not None)
 
     def config(self, topic: str) -> dict[str, str]:
         resource = ConfigResource(ConfigResource.Type.TOPIC, topic)
-        with asking(f"describe the settings of {brief(topic)}"):
-            asked = self._admin.describe_configs([resource], request_timeout=PATIENCE_SECONDS)
-            return {name: entry.value for name, entry in asked[resource].result().items()}
+        entries = self._ask(
+            f"describe the settings of {brief(topic)}",
+            lambda: self._admin.describe_configs([resource], request_timeout=ATTEMPT_SECONDS)[
+                resource
+            ].result(),
+        )
+        return {name: entry.value for name, entry in entries.items()}
 
     def configure(self, topic: str, config: Mapping[str, str]) -> None:
         entries = [ConfigEntry(*item, incremental_operation=AlterConfigOpType.SET) for item in config.items()]
         resource = ConfigResource(ConfigResource.Type.TOPIC, topic, incremental_configs=entries)
-        with asking(f"change the settings of {brief(topic)}"):
-            self._admin.incremental_alter_configs([resource])[resource].result()
+        alter = self._admin.incremental_alter_configs
+        self._ask(
+            f"change the settings of {brief(topic)}",
+            lambda: alter([resource], request_timeout=ATTEMPT_SECONDS)[resource].result(),
+        )
 
     def create(self, topic: str, partitions: int, config: dict[str, str], replicas: int) -> None:
-        """Unless another process has just done so."""
-        request = [NewTopic(topic, partitions, replicas, config=config)]
-        answer = self._admin.create_topics(request, operation_timeout=PATIENCE_SECONDS)[topic]
-        with asking(f"make the topic {brief(topic)}"):
+        """Unless another process has just done so. A managed service may keep some settings to itself."""
+
+        def attempt() -> None:
+            for left in filter(set(config).issuperset, _LEFT_TO_A_SERVICE):
+                own = {name: value for name, value in config.items() if name not in left}
+                request = [NewTopic(topic, partitions, replicas, config=own)]
+                answer = self._admin.create_topics(request, request_timeout=ATTEMPT_SECONDS)[topic]
+                if _error_code(answer) not in (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG):
+                    break
             if _error_code(answer) != KafkaError.TOPIC_ALREADY_EXISTS:
                 answer.result()
+                if left:
+                    LOGGER.info("The topic %s has the service's own %s.", brief(topic), " and ".join(left))
+
+        self._ask(f"make the topic {brief(topic)}", attempt)
         self._wait_for_leaders(topic, partitions)
 
     def grow(self, topic: str, partitions: int) -> None:
-        request = [NewPartitions(topic, partitions)]
-        with asking(f"give the topic {brief(topic)} {partitions} partitions"):
-            self._admin.create_partitions(request, operation_timeout=PATIENCE_SECONDS)[topic].result()
+        """Unless it has as many already."""
+
+        def attempt() -> None:
+            request = [NewPartitions(topic, partitions)]
+            answer = self._admin.create_partitions(request, request_timeout=ATTEMPT_SECONDS)[topic]
+            if _error_code(answer) != KafkaError.INVALID_PARTITIONS:
+                answer.result()
+
+        self._ask(f"give the topic {brief(topic)} {partitions} partitions", attempt)
         self._wait_for_leaders(topic, partitions)
 
     def starts(self, partitions: Iterable[Partition]) -> Offsets:
-        with asking("list offsets"):
-            asked = self._list_offsets(partitions, _EARLIEST)
-            return {partition: answer.result().offset for partition, answer in asked.items()}
+        return {part: start.offset for part, start in self._offsets(partitions, _EARLIEST).items()}
 
     def ends(self, partitions: Iterable[Partition], stable: bool = False) -> Offsets:
         """Past the last record, committed or not. With `stable`, before the first open transaction."""
-        with asking("list offsets"):
-            asked = self._list_offsets(partitions, _LATEST, stable=stable)
-            return {partition: answer.result().offset for partition, answer in asked.items()}
+        return {part: end.offset for part, end in self._offsets(partitions, _LATEST, stable).items()}
 
     def ends_with_epochs(self, partitions: Iterable[Partition]) -> dict[Partition, tuple[int, int]]:
-        with asking("list offsets"):
-            found = {
-                part: answer.result() for part, answer in self._list_offsets(partitions, _LATEST).items()
-            }
         return {
             part: (end.offset, NO_EPOCH if end.leader_epoch is None else end.leader_epoch)
-            for part, end in found.items()
+            for part, end in self._offsets(partitions, _LATEST).items()
         }
 
     def known_ends(self, partitions: Iterable[Partition], timeout: float) -> Offsets:
-        """As `ends`, less the partitions whose brokers don't answer."""
+        """As `ends`, less the partitions whose brokers don't answer at the first attempt."""
         asked = self._list_offsets(partitions, _LATEST, timeout)
-        return {part: answer.result().offset for part, answer in asked.items() if not answer.exception()}
+        return {part: answer.result().offset for part, answer in asked.items() if not _failure(answer)}
 
     def committed(self, group: str, partitions: Iterable[Partition]) -> Offsets:
         """A consumer asks: the admin client crashes the process if the group's coordinator isn't ready."""
-        settings = consumer_settings(self._settings) | {"group.id": group}
-        with asking("list the group's offsets"), closing(Consumer(settings)) as consumer:
-            parts = consumer.committed([TopicPartition(*part) for part in partitions], PATIENCE_SECONDS)
+        wanted = [TopicPartition(*part) for part in partitions]
+
+        def attempt() -> Offsets:
+            parts = consumer.committed(wanted, ATTEMPT_SECONDS)
             for part in parts:
                 if part.error:
                     raise KafkaException(part.error)
-        return {(part.topic, part.partition): part.offset for part in parts if part.offset >= 0}
+            return {(part.topic, part.partition): part.offset for part in parts if part.offset >= 0}
+
+        with closing(
+            new_client(Consumer, consumer_settings(self._settings) | {"group.id": group})
+        ) as consumer:
+            return self._ask(f"list the offsets of the group {brief(group)}", attempt)
 
     def commit(self, group: str, offsets: Offsets) -> None:
         """Doesn't wait. These offsets only lag behind if it fails."""
@@ -167,31 +198,47 @@ class Broker:
     def cursor(self) -> Cursor:
         return Cursor(self._settings)
 
-    def transactor(self, name: str, topics: Iterable[str]) -> Transactor:
-        return Transactor(self._settings, name, topics)
+    def transactor(self, name: str, topics: Iterable[str], squeezes: bool = False) -> Transactor:
+        """One that `squeezes` compresses as well as it can, and slowly."""
+        limits = {topic: int(self.config(topic).get("max.message.bytes") or 2**31) for topic in topics}
+        settings = producer_settings(self._settings, min(limits.values()), squeezes)
+        return Transactor(settings, name, limits, self._should_stop)
+
+    def _ask(self, what: str, attempt: Callable[[], Result], is_once: bool = False) -> Result:
+        def polled() -> Result:
+            self._admin.poll(0)
+            return attempt()
+
+        return patiently(what, polled, lambda: is_once or self._should_stop())
 
     def _wait_for_leaders(self, topic: str, count: int) -> None:
         """They hear of their partitions a little later."""
-        partitions, deadline = [(topic, n) for n in range(count)], time.monotonic() + PATIENCE_SECONDS
-        while time.monotonic() < deadline:
-            with asking("list the topics"):
-                listed = self._admin.list_topics(topic, PATIENCE_SECONDS).topics[topic].partitions
-            if len(listed) >= count and len(self.known_ends(partitions, 1)) == count:
-                return
-            time.sleep(0.05)
+        self.ends((topic, number) for number in range(count))
+
+    def _offsets(
+        self, partitions: Iterable[Partition], spec: OffsetSpec, stable: bool = False
+    ) -> dict[Partition, Any]:
+        wanted = list(partitions)
+
+        def attempt() -> dict[Partition, Any]:
+            asked = self._list_offsets(wanted, spec, ATTEMPT_SECONDS, stable)
+            for failure in filter(None, map(_failure, asked.values())):
+                raise failure
+            return {partition: answer.result() for partition, answer in asked.items()}
+
+        return self._ask("list offsets", attempt)
 
     def _list_offsets(
-        self,
-        partitions: Iterable[Partition],
-        spec: OffsetSpec,
-        timeout: float = PATIENCE_SECONDS,
-        stable: bool = False,
+        self, partitions: Iterable[Partition], spec: OffsetSpec, timeout: float, stable: bool = False
     ) -> dict[Partition, Future[Any]]:
         request = {TopicPartition(*partition): spec for partition in partitions}
         if not request:
             return {}
         level = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
         asked = self._admin.list_offsets(request, isolation_level=level, request_timeout=timeout)
+        with suppress(KafkaException):
+            for topic in {part.topic for part, answer in asked.items() if _failure(answer)}:
+                self._admin.list_topics(topic, min(timeout, 1))  # or it would ask the same leaders again
         return {(part.topic, part.partition): answer for part, answer in asked.items()}
 
 
@@ -211,8 +258,14 @@ def scan(broker: Broker, starts: Offsets, ends: Offsets) -> Iterator[Fetch]:
         return
     with closing(broker.cursor()) as cursor:
         cursor.seek({partition: starts[partition] for partition in left})
+        heard_at = time.monotonic()
         while left:
             fetch = cursor.read(_SCAN_SECONDS)
+            if fetch.reached:
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > ATTEMPT_SECONDS:
+                broker.ends(left)  # which raises if the brokers are away, and not for an open transaction
+                heard_at = time.monotonic()
             for name, number in fetch.lost:
                 raise Interrupted(f"records in partition {number} of {brief(name)} went as they were read")
             done = [part for part, offset in fetch.reached.items() if part in left and offset >= left[part]]
@@ -220,6 +273,13 @@ def scan(broker: Broker, starts: Offsets, ends: Offsets) -> Iterator[Fetch]:
             for partition in done:
                 del left[partition]
             yield fetch
+
+
+def _failure(listed: Future[Any]) -> BaseException | None:
+    """When a broker doesn't answer in time, the client reports no error, and a negative offset."""
+    if not listed.exception() and listed.result().offset < 0:
+        return KafkaException(KafkaError(KafkaError._TIMED_OUT, "a partition's leader did not answer"))
+    return listed.exception()
 
 
 def _error_code(answer: Future[Any]) -> int | None:

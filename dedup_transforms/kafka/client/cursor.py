@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, Final
@@ -11,7 +12,16 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Topic
 
 from dedup_transforms.core.errors import brief
 from dedup_transforms.kafka.client.batch import NO_EPOCH, Fetch, Offsets, Partition, Run
-from dedup_transforms.kafka.client.calls import CLIENT_LOGGER, PATIENCE_SECONDS, REFUSED, asking, explain
+from dedup_transforms.kafka.client.calls import (
+    ATTEMPT_SECONDS,
+    CLIENT_LOGGER,
+    PATIENCE_SECONDS,
+    REFUSED,
+    asking,
+    explain,
+    new_client,
+    patiently,
+)
 from dedup_transforms.kafka.client.settings import ClientSettings
 
 MOST_RECORDS: Final = 32_768
@@ -27,6 +37,10 @@ _DEFAULTS: Final = {
     "fetch.wait.max.ms": 50,
     # A full queue would otherwise stop fetching for a second.
     "fetch.queue.backoff.ms": 10,
+    # The client unpacks all that it fetches, however full its queue is, and that may grow a thousandfold.
+    "fetch.max.bytes": 262_144,
+    "message.max.bytes": 1000,  # it may not be above the last, and limits nothing that is read
+    "queued.max.messages.kbytes": 32_768,
 }
 _FIXED: Final = {
     "group.id": "dedup-transforms",  # the client wants one, but it is never joined
@@ -37,7 +51,6 @@ _FIXED: Final = {
     "enable.partition.eof": True,
     "auto.offset.reset": "error",
     "allow.auto.create.topics": False,
-    "logger": CLIENT_LOGGER,
 }
 
 
@@ -47,7 +60,7 @@ def consumer_settings(settings: ClientSettings) -> dict[str, Any]:
 
 class Cursor:
     def __init__(self, settings: ClientSettings, own: Mapping[str, str] = {}) -> None:
-        self._consumer = Consumer({**consumer_settings(settings), **own})
+        self._consumer = new_client(Consumer, {**consumer_settings(settings), **own})
         self._assigned: set[Partition] = set()
         self._topics: set[str] = set()
         self._at_once = 16
@@ -55,9 +68,10 @@ class Cursor:
     def seek(self, offsets: Offsets, epochs: Mapping[Partition, int] | None = None) -> None:
         """Starts reading these partitions. One whose log ended sooner under its leader's epoch is lost."""
         self.leave(offsets)
+        for topic in self._topics & {topic for topic, _ in offsets} if self._assigned else ():
+            # So that it knows of a new partition.
+            patiently("start reading", partial(self._consumer.list_topics, topic, ATTEMPT_SECONDS))
         with asking("start reading"):
-            for topic in self._topics & {topic for topic, _ in offsets} if self._assigned else ():
-                self._consumer.list_topics(topic, PATIENCE_SECONDS)  # so that it knows of a new partition
             self._consumer.incremental_assign([TopicPartition(*part, at) for part, at in offsets.items()])
             for part, epoch in (epochs or {}).items():
                 if epoch != NO_EPOCH:

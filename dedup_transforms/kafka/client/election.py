@@ -5,7 +5,7 @@ from typing import Any, Final
 from confluent_kafka import OFFSET_END, Consumer, KafkaError, TopicPartition
 
 from dedup_transforms.core.errors import brief
-from dedup_transforms.kafka.client.calls import REFUSED, asking
+from dedup_transforms.kafka.client.calls import REFUSED, asking, new_client
 from dedup_transforms.kafka.client.cursor import consumer_settings
 from dedup_transforms.kafka.client.settings import ClientSettings
 from dedup_transforms.kafka.errors import JobError
@@ -23,7 +23,9 @@ class Election:
     def __init__(self, settings: ClientSettings, group: str, topic: str) -> None:
         self._group = group
         self._is_chosen: bool | None = None
-        self._consumer = Consumer(_DEFAULTS | consumer_settings(settings) | _FIXED | {"group.id": group})
+        self._consumer = new_client(
+            Consumer, _DEFAULTS | consumer_settings(settings) | _FIXED | {"group.id": group}
+        )
         self._consumer.subscribe([topic], on_assign=self._gain, on_revoke=self._give_up, on_lost=self._lose)
 
     def is_chosen(self) -> bool | None:

@@ -31,7 +31,10 @@ class Preflight:
         self._refusals: list[KafkaError] = []
         self._admin: AdminClient | None = None
         try:
-            self._admin = quiet_client(AdminClient, settings.admin() | {"error_cb": self._refusals.append})
+            own = settings.admin()
+            if settings.tokens:
+                settings.tokens.fetch(own.get("sasl.oauthbearer.config"))
+            self._admin = quiet_client(AdminClient, own | {"error_cb": self._refusals.append})
         except NotOnThisMachine as error:
             _LOGGER.warning("The login and the topics are not checked: %s. The workers must have it.", error)
         self.require([])

@@ -5,9 +5,12 @@ Any value may be a secret, so an error names a setting and never shows its value
 
 import logging
 import os
+import pkgutil
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, Final, NamedTuple, TypeVar
 
 from confluent_kafka import Consumer, KafkaException, Producer
@@ -20,6 +23,7 @@ from dedup_transforms.kafka.client.properties import (
     read_login,
     resolve,
 )
+from dedup_transforms.kafka.client.tokens import Tokens, msk_token
 
 Client = TypeVar("Client")
 
@@ -74,6 +78,8 @@ _SECURITY: Final = ("security.", "ssl.", "sasl.", "https.")
 _FILES = re.compile(r"ssl\.(ca|key|certificate|keystore|crl)\.location")
 _PEM = re.compile(r"(-----BEGIN [A-Z0-9 ]+-----)([A-Za-z0-9+/=\s]+)(-----END [A-Z0-9 ]+-----)")
 _JAAS: Final = "sasl.jaas.config"
+_CALLBACK: Final = "oauth_cb"
+_MECHANISM: Final = ("sasl.mechanism", "sasl.mechanisms")
 _NO_SUCH_SETTING: Final = "the.end.of.the.settings"
 _SILENT = logging.Logger("librdkafka", logging.CRITICAL + 1)
 
@@ -89,11 +95,12 @@ class ClientSettings:
     a pickle: each call of `consumer`, `producer` or `admin` reads them anew, or raises NotOnThisMachine.
     """
 
-    def __init__(self, bootstrap_servers: str, config: Mapping[str, str] | None = None) -> None:
+    def __init__(self, bootstrap_servers: str, config: Mapping[str, Any] | None = None) -> None:
         if not isinstance(bootstrap_servers, str) or not bootstrap_servers.strip():
             raise ValueError("the bootstrap servers must be HOST:PORT, or several with commas between")
         self.bootstrap_servers = bootstrap_servers
-        given = {name: _text(name, value) for name, value in (config or {}).items()}
+        given = {name: _text(name, value) for name, value in (config or {}).items() if name != _CALLBACK}
+        self.tokens = _take_tokens(bootstrap_servers, given, (config or {}).get(_CALLBACK))
         self._settings: dict[str, _Setting] = {}
         for setting in _translate(given):
             if other := self._settings.get(setting.name):
@@ -121,7 +128,8 @@ class ClientSettings:
         return self._resolved(without=_CONSUMER + _PRODUCER)
 
     def _resolved(self, without: tuple[str, ...]) -> dict[str, Any]:
-        resolved = {"bootstrap.servers": self.bootstrap_servers}
+        resolved: dict[str, Any] = {"bootstrap.servers": self.bootstrap_servers}
+        resolved |= {_CALLBACK: self.tokens} if self.tokens else {}
         for setting in self._settings.values():
             if not setting.name.startswith(without):
                 resolved |= _resolve(setting)
@@ -157,6 +165,29 @@ def _text(name: str, value: object) -> str:
     if not isinstance(value, str | int | float):
         raise _refusal(name, "must be text or a number")
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _take_tokens(servers: str, config: dict[str, str], callback: Any) -> Tokens | None:
+    """Java's lines for Amazon MSK's IAM leave the config, which then asks for OAUTHBEARER."""
+    name = next((name for name in _MECHANISM if name in config), _MECHANISM[0])
+    mechanism = config.get(name, "").strip()
+    if mechanism == "AWS_MSK_IAM" and callback is None:
+        if read_login(config.pop(_JAAS, "")):
+            raise _refusal(
+                _JAAS, "may have no options with AWS_MSK_IAM: choose a profile or a role with AWS_PROFILE"
+            )
+        config.pop("sasl.client.callback.handler.class", None)
+        config[name] = "OAUTHBEARER"
+        return Tokens(partial(msk_token, servers))
+    if callback is None:
+        return None
+    if mechanism != "OAUTHBEARER":
+        raise _refusal(_CALLBACK, "needs sasl.mechanism=OAUTHBEARER")
+    with suppress(ImportError, AttributeError, ValueError):
+        callback = pkgutil.resolve_name(callback) if isinstance(callback, str) else callback
+    if not callable(callback):
+        raise _refusal(_CALLBACK, "must be a function, or the MODULE:FUNCTION of one that can be imported")
+    return Tokens(callback)
 
 
 def _translate(config: Mapping[str, str]) -> Iterator[_Setting]:

@@ -10,7 +10,7 @@ from dedup_transforms.core.errors import brief
 from dedup_transforms.core.micros import SECOND, show_duration
 from dedup_transforms.kafka.client.batch import NO_TIMESTAMP, Columns
 from dedup_transforms.kafka.client.broker import Broker, require_topics
-from dedup_transforms.kafka.errors import JobError
+from dedup_transforms.kafka.errors import Interrupted, JobError
 from dedup_transforms.kafka.protocol.plan import Plan
 from dedup_transforms.kafka.protocol.position import Place, advance
 from dedup_transforms.log import LOGGER
@@ -46,6 +46,8 @@ class OutputTopics:
             replicas = require_topics(self._broker, [like])[like].replicas
             self._broker.create(self._target.progress, self._plan.routing.lanes, config, replicas)
             self._describe(self._described_at)
+            if self._target.progress not in self.found:
+                raise Interrupted("a broker has yet to hear of the new progress topic")
 
     def fit_progress(self) -> None:
         """Gives it the partitions and the retention that these settings need."""

@@ -178,7 +178,7 @@ class Reader:
 
     def _describe(self, must: bool) -> dict[str, Topic]:
         try:
-            return self._broker.topics(self._plan.source.topics, _SURVEY_SECONDS)
+            return self._broker.topics(self._plan.source.topics, None if must else _SURVEY_SECONDS)
         except Interrupted:
             if must:
                 raise
