@@ -139,8 +139,8 @@ def _check_settings(args: argparse.Namespace, settings: Settings) -> None:
         "--fail-on deleted needs --delete-when": ("deleted" in args.fail_on, args.delete_when),
         "--delete-when needs --keep latest": (args.delete_when, settings.keeps_latest),
         # A key's earlier versions are out already, so its delete must be too.
-        "--delete-when on standard input needs --output": (
-            args.delete_when and STDIN in args.inputs,
+        "--delete-when with --seen, or on standard input, needs --output": (
+            args.delete_when and (args.seen or STDIN in args.inputs),
             args.output,
         ),
     }

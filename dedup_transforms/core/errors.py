@@ -44,13 +44,14 @@ def tombstone() -> BadRecord:
 
 
 _PAUSES: Final = (0.1, 0.4, 1.5)
-# By name, since the classes of requests, urllib3 and redis don't derive from Python's.
-_PASSING: Final = frozenset({"ConnectionError", "TimeoutError", "Timeout"})
+# By name, since the classes of requests, urllib3, httpx and redis don't derive from Python's.
+_PASSING: Final = {"ConnectionError", "TimeoutError", "Timeout", "NetworkError", "TimeoutException"}
 
 
 def is_passing(error: BaseException) -> bool:
     """Whether it is the fault of a connection, and not of a record."""
-    return any(kind.__name__ in _PASSING for kind in type(error).__mro__)
+    wrapped = getattr(error, "reason", None)  # as in urllib's URLError
+    return any(kind.__name__ in _PASSING for kind in (*type(error).__mro__, *type(wrapped).__mro__))
 
 
 def call(function: Callable[[Any], Any], argument: Any) -> Any:

@@ -22,6 +22,8 @@ from dedup_transforms.core.errors import (
 from dedup_transforms.core.records.deletes import as_bool
 from dedup_transforms.core.records.expression import Expression
 from dedup_transforms.core.records.fields import MISSING, Field, get_field
+from dedup_transforms.core.records.keys import encode_key
+from dedup_transforms.core.records.placeholders import check_key
 from dedup_transforms.core.records.reading import Function, is_field
 from dedup_transforms.core.records.times import TimeReader
 from dedup_transforms.core.records.versions import read_decimal
@@ -43,6 +45,8 @@ class Column(NamedTuple):
     is_key: bool
     times: TimeReader | None
     may_be_unavailable: bool
+    is_id: bool = False
+    """Whether it is a number that is the whole key, and may be no placeholder."""
 
     def read(self, record: Any) -> Any:
         """The value to store: None, a bool, an int, a float, bytes or text. Raises BadRecord."""
@@ -53,7 +57,10 @@ class Column(NamedTuple):
                 return value
             is_empty = isinstance(value, str) and not value and (self.is_key or self.kind is not str)
             if value is not MISSING and value is not None and not is_empty:
-                return self._convert(value)
+                stored = self._convert(value)
+                if self.is_id and isinstance(value, str):  # As a number, 1.23457E+15 would look whole.
+                    check_key(encode_key(value.strip()), f" column {self.name!r}")
+                return stored
         except Exception as error:
             if self.may_be_unavailable and is_unavailable(value):
                 return MARK
@@ -63,7 +70,7 @@ class Column(NamedTuple):
                 raise BadRecord(
                     "bad_time", f"{what}: {error}" + f". {own}" * ("time_unit" in str(error))
                 ) from error
-            if isinstance(error, ValueError):
+            if isinstance(error, ValueError) and not isinstance(error, Doubtful):
                 raise BadRecord("unencodable", f"{what}: {error}") from error
             raise as_bad_record(error, "unencodable", what) from error
         if self.is_key:
@@ -108,7 +115,8 @@ def read_columns(
     )
     if len({name.lower() for name in columns}) < len(read):
         raise SettingError("$columns has names that differ only by case, which SQLite takes as one")
-    return read
+    has_id = len(keys) == 1 and not reading.get("allow_placeholders")
+    return tuple(c._replace(is_id=has_id and c.is_key and c.kind in (int, Decimal)) for c in read)
 
 
 def _read_column(

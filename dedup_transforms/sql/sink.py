@@ -13,11 +13,12 @@ from dedup_transforms.beam.runtime.graph_checks import (
     refuse_repeated_results,
     require_kept,
 )
-from dedup_transforms.beam.runtime.inputs import check_fields
+from dedup_transforms.beam.runtime.inputs import check_content, check_fields
 from dedup_transforms.beam.runtime.reporting import count, error_row
 from dedup_transforms.beam.runtime.unpacking import Outputs
 from dedup_transforms.core.micros import DurationLike
 from dedup_transforms.core.records.fields import Field
+from dedup_transforms.core.records.keys import CONTENT
 from dedup_transforms.core.records.reading import Function, Selector
 from dedup_transforms.core.records.versions import OrderBy
 from dedup_transforms.core.shard import names
@@ -109,6 +110,8 @@ class WriteToSql(beam.PTransform):
         check_fields(
             elements, rows.settings.parse, columns=[each.source for each in rows.columns], **self._fields
         )
+        if rows.settings.parse is None and CONTENT in rows.settings.selected["key"]:
+            check_content(elements)
         if rows.order is None:
             refuse_repeated_results(elements)
         if not elements.windowing.is_default():

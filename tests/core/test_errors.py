@@ -1,4 +1,5 @@
 import pickle
+from urllib.error import URLError
 
 import pytest
 
@@ -50,7 +51,7 @@ def failing(error, times):
     return function
 
 
-@pytest.mark.parametrize("error", [ConnectionResetError(), TimeoutError()])
+@pytest.mark.parametrize("error", [ConnectionResetError(), TimeoutError(), URLError(TimeoutError())])
 @pytest.mark.parametrize("setting", ["key", "event_time", "compare", "order_by", "parse"])
 def test_a_connections_error_is_tried_again_and_never_blamed_on_the_record(setting, error, monkeypatch):
     monkeypatch.setattr(errors, "_PAUSES", (0, 0))

@@ -236,6 +236,7 @@ def test_a_delete_that_is_the_latest_leaves_no_row_and_holds_off_older_versions(
 @pytest.mark.parametrize("condition", ["gone == `1`", "gone != `null`", "id && !(`0` == gone)"])
 def test_a_condition_that_no_cell_of_text_could_tell_is_refused(dedup, refusal, condition):
     records = [{"id": 1, "v": 1, "gone": 1}]
+    assert "needs --output" in refusal(f"in.csv {BY_V} --delete-when gone --seen old.csv", defaults="")
     assert "are text" in refusal(f"{save('in.csv', records)} {BY_V} --delete-when '{condition}'")
     assert dedup(f"{save('in.jsonl', records)} {BY_V} --delete-when '{condition}'").summary["deleted"] == 1
     for fitting in ("gone", "gone == '1'", "to_number(gone) == `1`"):

@@ -158,6 +158,13 @@ def test_a_placeholder_is_no_key_unless_allowed(url, table, settings):
     assert sql(url, f"SELECT count(*) FROM {table}") == [(4,)]
 
 
+@pytest.mark.parametrize("kind", [int, Decimal])
+def test_a_rounded_id_is_no_key_as_a_number_either(url, table, kind):
+    ids, settings = records("1.23457E+15", "1234570000000001"), {"columns": {"v": kind}, "key_columns": "v"}
+    assert send(url, table, ids, **settings) == {0: "bad_key"}
+    assert send(url, table, ids, **settings, allow_placeholders=True) == {}
+
+
 def test_json_numbers_are_exact(url, table):
     long = ["1.00000000000000000001", "1.00000000000000000002"]
     lines = [b'{"v": %b}' % number.encode() for number in long]

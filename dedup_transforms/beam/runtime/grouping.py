@@ -9,8 +9,9 @@ from apache_beam.transforms.window import GlobalWindows, TimestampCombiner
 from dedup_transforms.beam.runtime.applying import apply
 from dedup_transforms.beam.runtime.internals import with_windowing
 from dedup_transforms.beam.runtime.unpacking import Unpack
+from dedup_transforms.core.errors import is_passing
 from dedup_transforms.core.records.keys import encode_content
-from dedup_transforms.core.records.reading import Function
+from dedup_transforms.core.records.reading import Function, parse_record
 from dedup_transforms.core.rules.rules import MAX_SHARDS
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.effects import Effect
@@ -31,8 +32,10 @@ class ContentRank:
     def __call__(self, item: Item) -> tuple[Any, ...]:
         record = self._unpacker.record_of(item[0])
         try:
-            return False, encode_content(record if self._parse is None else self._parse(record)), item
-        except Exception:
+            return False, encode_content(parse_record(self._parse, record) if self._parse else record), item
+        except Exception as error:
+            if is_passing(error):
+                raise
             return True, b"", item
 
 

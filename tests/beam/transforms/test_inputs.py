@@ -19,6 +19,7 @@ from dedup_transforms import (
     DeduplicateSimilar,
     KeepLatest,
     SplitLate,
+    WriteToSql,
 )
 from dedup_transforms.beam.runtime import packing
 from tests.beam.runners import Runner
@@ -176,6 +177,11 @@ def test_the_content_of_a_class_that_a_shuffle_renames_is_refused(source, settin
             FN_API.run(build)
     else:
         assert {name: len(rows) for name, rows in FN_API.run(build).items()} == {"unique": 1, "duplicates": 1}
+
+
+def test_the_sink_refuses_that_content_too():
+    with pytest.raises(ValueError, match="into a class of its own"):
+        beam.Pipeline() | beam.Create(["a"]) | beam.Map(Order) | WriteToSql("sqlite:///a.db", "t", CONTENT)
 
 
 def test_a_renamed_class_is_no_conflict_of_versions():
