@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Final
 
-from dedup_transforms.cli.options import (
-    add_keep_options,
-    add_rule_options,
-)
+from dedup_transforms.cli.options import add_keep_options, add_rule_options
 from dedup_transforms.core.errors import brief
 from dedup_transforms.files.job import INLINE, LOSSES
 from dedup_transforms.files.tally import OUTPUTS

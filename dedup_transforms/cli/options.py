@@ -7,7 +7,6 @@ from typing import Any, Final
 
 from dedup_transforms.cli.errors import UsageError
 from dedup_transforms.core.errors import SettingError, SettingTypeError
-from dedup_transforms.core.micros import read_duration
 from dedup_transforms.core.records.expression import Expression
 from dedup_transforms.core.records.keys import CONTENT
 from dedup_transforms.core.settings import NO_KEY, Settings
@@ -148,7 +147,7 @@ def settings_arguments(args: argparse.Namespace, keyless: bool = False) -> dict[
         "time_unit": args.time_unit,
         "time_format": args.time_format,
         "timezone": args.timezone,
-        "max_future": read_max_future(args),
+        "max_future": None if args.max_future.lower() == "none" else args.max_future,
         "ignore": args.ignore,
         "lifetime": args.lifetime,
         "expiry": args.expiry,
@@ -159,15 +158,6 @@ def settings_arguments(args: argparse.Namespace, keyless: bool = False) -> dict[
         "order_by": args.order_by,
         "text_versions": args.text_versions,
     }
-
-
-def read_max_future(args: argparse.Namespace) -> str | None:
-    text: str = args.max_future
-    if text.lower() == "none":
-        return None
-    with naming_flags():
-        read_duration(text, "max_future")
-    return text
 
 
 @contextmanager

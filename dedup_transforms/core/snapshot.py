@@ -17,7 +17,7 @@ def seal(kind: str, version: int, body: bytes) -> bytes:
 
 
 def unseal(kind: str, version: int, sealed: bytes) -> bytes:
-    """Returns the body. Raises ValueError for bytes that are damaged, or of another kind or version."""
+    """Returns the body. Raises ValueError for damage, another kind, or a later version."""
     content, checksum = sealed[:-_CHECKSUM_BYTES], sealed[-_CHECKSUM_BYTES:]
     if sealed[: len(_MAGIC)] != _MAGIC:
         raise ValueError("this is not a dedup-transforms snapshot, or its start is damaged")
@@ -27,18 +27,9 @@ def unseal(kind: str, version: int, sealed: bytes) -> bytes:
     stored_kind = padded_kind.rstrip(b"\0").decode()
     if stored_kind != kind:
         raise ValueError(f"this is a snapshot of {stored_kind}, not of {kind}")
-    if stored_version != version:
+    if not 0 < stored_version <= version:
         raise ValueError(f"the snapshot has format version {stored_version}; this release reads {version}")
     return bytes(content[_HEADER.size :])
-
-
-def changed_settings(stored: Mapping[str, str], current: Mapping[str, str]) -> str:
-    """Names each setting under which stored state would be misread. It is empty if there is none."""
-    return "; ".join(
-        f"{name} was {stored.get(name)} and is now {current.get(name)}"
-        for name in {**stored, **current}
-        if stored.get(name) != current.get(name)
-    )
 
 
 class ChangedSettings(ValueError):
@@ -54,5 +45,7 @@ class ChangedSettings(ValueError):
 
 
 def check_settings(stored: Mapping[str, str], current: Mapping[str, str]) -> None:
-    if changes := changed_settings(stored, current):
-        raise ChangedSettings(changes)
+    """Names each setting under which stored state would be misread."""
+    if changed := [name for name in {**stored, **current} if stored.get(name) != current.get(name)]:
+        changes = (f"{name} was {stored.get(name)} and is now {current.get(name)}" for name in changed)
+        raise ChangedSettings("; ".join(changes))

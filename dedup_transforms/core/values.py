@@ -5,7 +5,6 @@ ASCII text, small integers, booleans and None stand for themselves. The rest is 
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any, Final
@@ -74,14 +73,7 @@ def unseal_state(kind: str, version: int, settings: dict[str, str], data: bytes)
 
     Raises ValueError for damage, or for other settings.
     """
-    line, _, packed = _unseal(kind, version, bytes(memoryview(data))).partition(b"\n")
+    line, _, packed = unseal(kind, version, bytes(memoryview(data))).partition(b"\n")
     stored = json.loads(line)
     check_settings(stored["settings"], settings)
     return stored["state"], packed
-
-
-def _unseal(kind: str, version: int, sealed: bytes) -> bytes:
-    for earlier in range(1, version):
-        with suppress(ValueError):
-            return unseal(kind, earlier, sealed)
-    return unseal(kind, version, sealed)

@@ -6,14 +6,7 @@ from typing import Any
 
 from dedup_transforms.core.records.fields import MISSING, Field
 from dedup_transforms.core.records.json_reader import LONGEST_SHALLOW, JsonReader
-from dedup_transforms.formats.blocks import (
-    Fields,
-    Layout,
-    Reader,
-    ReadOptions,
-    line_blocks,
-    text_block,
-)
+from dedup_transforms.formats.blocks import Fields, Layout, Reader, ReadOptions, line_blocks, text_block
 from dedup_transforms.formats.json_values import Splitter
 from dedup_transforms.formats.lines import Lines
 from dedup_transforms.formats.streams import Text

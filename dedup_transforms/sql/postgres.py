@@ -1,7 +1,6 @@
 """The sink's way with PostgreSQL. Nothing outlives a transaction, so a pool may give each another backend."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Final
@@ -9,6 +8,7 @@ from typing import Any, ClassVar, Final
 import psycopg
 
 from dedup_transforms.core.errors import SettingError, brief
+from dedup_transforms.log import LOGGER
 from dedup_transforms.sql import postgres_blame, postgres_types
 from dedup_transforms.sql.database import Database, Slot, Values, quoted
 from dedup_transforms.sql.watchdog import Watchdog
@@ -154,9 +154,7 @@ class Postgres(Database):
 
     def check_durable(self, table: str) -> None:
         if self.execute("SHOW fsync")[0] == "off":
-            logging.getLogger(__name__).warning(
-                "fsync is off, so a power cut can lose rows of %s.", brief(table)
-            )
+            LOGGER.warning("fsync is off, so a power cut can lose rows of %s.", brief(table))
         for (name,) in self._connection.execute(_UNLOGGED, {"table": quoted(table)}):
             raise ValueError(f"a crash would empty {brief(name)}, which is UNLOGGED: ALTER it, SET LOGGED")
 

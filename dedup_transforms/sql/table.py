@@ -1,11 +1,11 @@
 """Getting rows into a table: through outages, and around the rows that it refuses."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import Final, TypeVar
 
 from dedup_transforms.core.errors import SettingError, SettingTypeError, brief
+from dedup_transforms.log import LOGGER
 from dedup_transforms.sql.database import FORMAT, Database
 from dedup_transforms.sql.inserts import Inserts, Misfit
 from dedup_transforms.sql.rows import SinkRow
@@ -14,7 +14,6 @@ from dedup_transforms.sql.sqlite import Sqlite
 _SHORTEST_ATTEMPT: Final = 2
 _ONLY_ATTEMPT: Final = 30
 
-_LOGGER = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -73,7 +72,7 @@ class Table:
                     raise
                 if time.monotonic() + pause > deadline:
                     raise ConnectionError(f"the database can't be written: {_first_line(error)}") from error
-                _LOGGER.warning("Trying the database again in %.1f s: %s", pause, _first_line(error))
+                LOGGER.warning("Trying the database again in %.1f s: %s", pause, _first_line(error))
                 time.sleep(pause)
                 pause = min(2 * pause, 5)
 

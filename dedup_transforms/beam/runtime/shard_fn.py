@@ -117,7 +117,7 @@ def run_shards(
     if others:
         packs = (packs, *others) | names.GATHER >> beam.Flatten()
     step = beam.ParDo(ShardFn(machine)).with_input_types(tuple[int, bytes]).with_output_types(Any)
-    step.label = machine.holder.label
+    step.label = machine.store.label
     outputs = packs | names.JUDGE >> step.with_outputs(names.SIDE_TAG, main="judged")
     pin_transform_id(outputs.judged)
     return outputs.judged, outputs[names.SIDE_TAG]

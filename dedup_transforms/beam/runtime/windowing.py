@@ -6,7 +6,6 @@ lateness plus the resolution behind. The windows allow that much, and fire only 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, Final, NoReturn
 
 import apache_beam as beam
@@ -28,43 +27,35 @@ from dedup_transforms.core.shard.ladder import Ladder
 _FOR_EVER: Final = LATEST - EARLIEST
 
 
-@dataclass
-class Windower:
-    """What `windowed` must know of the transform whose output it takes."""
+class Windowed(beam.PTransform):
+    """`unpacker` is None where ReadKafka feeds the transform: its elements have their event times already."""
 
-    label: str
-    criteria: Settings
-    ladder: Ladder | None
-    unpacker: Unpack | None
-    """None where ReadKafka feeds the transform: its elements are stamped with their event times already."""
-
-    def apply(self, unique: beam.PCollection, windows: WindowFn) -> beam.PCollection:
+    def __init__(
+        self, windows: WindowFn, settings: Settings, ladder: Ladder | None, unpacker: Unpack | None
+    ) -> None:
+        super().__init__()
         if not isinstance(windows, WindowFn):
             raise SettingTypeError(
                 "$windows must be a WindowFn, such as FixedWindows(60), not $value", value=brief(windows)
             )
-        if self.ladder and isinstance(windows, GlobalWindows):
+        if ladder and isinstance(windows, GlobalWindows):
             raise SettingError("the global window of a stream never ends: give $windows that do")
+        self._windows, self._settings, self._ladder, self._unpacker = windows, settings, ladder, unpacker
+
+    def after(self, label: str, unique: beam.PCollection) -> beam.PCollection:
+        """Applies it to the output of the transform with this label."""
         steps = steps_after([unique], until=lambda _: True)
-        calls = 1 + sum(isinstance(step.parent.transform, _Windowed) for step in steps)
-        label = names.WINDOWED.format(label=self.label) + f" {calls}" * (calls > 1)
-        return unique | label >> _Windowed(self, windows)
-
-
-class _Windowed(beam.PTransform):
-    def __init__(self, windower: Windower, windows: WindowFn) -> None:
-        super().__init__()
-        self._windower = windower
-        self._windows = windows
+        calls = 1 + sum(isinstance(step.parent.transform, Windowed) for step in steps)
+        return unique | names.WINDOWED.format(label=label) + f" {calls}" * (calls > 1) >> self
 
     def expand(self, unique: beam.PCollection) -> beam.PCollection:
-        criteria, ladder = self._windower.criteria, self._windower.ladder
-        stamp = _Stamp(criteria, self._windower.unpacker, -criteria.rules.lateness if ladder else NEVER)
+        settings, ladder = self._settings, self._ladder
+        stamp = _Stamp(settings, self._unpacker, -settings.rules.lateness if ladder else NEVER)
         stamped = unique | names.STAMP >> beam.ParDo(stamp).with_output_types(Any)
         stamped.element_type = unique.element_type
         if ladder is None:
             return stamped | names.WINDOW >> beam.WindowInto(self._windows)
-        delay = most_behind(ladder, criteria.rules.lateness)
+        delay = most_behind(ladder, settings.rules.lateness)
         if isinstance(self._windows, Sessions) and runs_on(unique, "PrismRunner", "SwitchingDirectRunner"):
             stamped = hold_for_sessions(stamped, self._windows.gap_size, Duration(micros=delay))
         # This runner doesn't wait for a window's last pane before it closes the window in a second grouping.
@@ -80,10 +71,10 @@ class _Windowed(beam.PTransform):
 class _Stamp(QuickDoFn):
     """Only verdicts come back from the shards, so the time is read from the element again."""
 
-    def __init__(self, criteria: Settings, unpacker: Unpack | None, first_horizon: int) -> None:
-        self._parse = criteria.parse
-        self._times = EventTimeReader(criteria.times.event_time, criteria.times.times, None)
-        self._unpacker = None if criteria.times.event_time is None else unpacker
+    def __init__(self, settings: Settings, unpacker: Unpack | None, first_horizon: int) -> None:
+        self._parse = settings.parse
+        self._times = EventTimeReader(settings.times.event_time, settings.times.times, None)
+        self._unpacker = None if settings.times.event_time is None else unpacker
         self._first_horizon = first_horizon
 
     def process(self, element: Any, whole: Any = beam.DoFn.WindowedValueParam) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """What all the transforms do alike: check their input, and refuse a pipeline that would lose records."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,12 @@ from dedup_transforms.core.records.keys import CONTENT
 from dedup_transforms.core.rules.rules import MAX_SHARDS, check_count
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard.ladder import Ladder
+
+
+def settings_among(arguments: Mapping[str, Any], **more: Any) -> Settings:
+    """Of those of a constructor's `locals()` that `Settings.of` takes."""
+    known = inspect.signature(Settings.of).parameters
+    return Settings.of(**{name: value for name, value in arguments.items() if name in known}, **more)
 
 
 class JudgingTransform(beam.PTransform):

@@ -20,8 +20,8 @@ from dedup_transforms.beam.runtime.layouts.sharded import Sharded
 from dedup_transforms.beam.runtime.packing import PackElements, PackFn, run_packer
 from dedup_transforms.beam.runtime.seeding import PackSeeds, seed_floor
 from dedup_transforms.beam.runtime.unpacking import OUTPUTS, Outputs, Unpack, run_unpackers
-from dedup_transforms.beam.runtime.windowing import Windower
-from dedup_transforms.beam.transforms.base import JudgingTransform
+from dedup_transforms.beam.runtime.windowing import Windowed
+from dedup_transforms.beam.transforms.base import JudgingTransform, settings_among
 from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.core.micros import NEVER, DurationLike
 from dedup_transforms.core.records.fields import Field
@@ -68,8 +68,10 @@ class DeduplicateOutputs(Outputs):
         made = isinstance(unique, beam.PCollection) and application_that_made(unique, DeduplicateEvents)
         if not made:
             raise ValueError("windowed() needs the unique output as DeduplicateEvents gave it, in a pipeline")
-        windower: Windower = made.transform._windower(made.full_label, made.inputs[0], unique)
-        return windower.apply(unique, windows)
+        transform, source = made.transform, made.inputs[0]
+        ladder = None if source.is_bounded else transform._ladder
+        unpacker = None if feed_of(unique) else transform._unpacker(source)
+        return Windowed(windows, transform._settings, ladder, unpacker).after(made.full_label, unique)
 
 
 class DeduplicateEvents(JudgingTransform):
@@ -86,7 +88,7 @@ class DeduplicateEvents(JudgingTransform):
         allowed_lateness: How far behind the watermark a record is still on time: seconds, a `timedelta`, or
             text such as "10m", as for every duration. Needed for unbounded input.
         parse: Turns an element into the record whose fields are read, such as `json.loads`.
-        time_unit: "s", "ms", "us", "ns", "days" or "ticks", for epoch numbers. By default, size decides.
+        time_unit: "s", "ms", "us", "ns", "days", "excel" or "ticks". By default, a number's size decides.
         time_format: A `strptime` format, for text that is not ISO 8601.
         timezone: The zone of times that name none. By default UTC.
         max_future: A record further ahead of the wall clock than this is invalid. None turns the check off.
@@ -151,23 +153,7 @@ class DeduplicateEvents(JudgingTransform):
         allow_placeholders: bool = False,
         discard: Discard = (),
     ) -> None:
-        settings = Settings.of(
-            key,
-            event_time,
-            allowed_lateness,
-            parse=parse,
-            time_unit=time_unit,
-            time_format=time_format,
-            timezone=timezone,
-            max_future=max_future,
-            key_version=key_version,
-            ignore=ignore,
-            lifetime=lifetime,
-            expiry=expiry,
-            max_keys=max_keys,
-            compare=compare,
-            allow_placeholders=allow_placeholders,
-        )
+        settings = settings_among(locals())
         chosen = self._layout = _choose_layout(layout, settings, shards, explain)
         fields = {"key": key, "event_time": event_time, "compare": compare, "ignore": ignore}
         super().__init__(chosen.settings, chosen.describe(), resolution, chosen.shards, discard, **fields)
@@ -221,10 +207,6 @@ class DeduplicateEvents(JudgingTransform):
 
     def _unpacker(self, source: beam.PCollection) -> Unpack:
         return self._unpack(source, UNIQUE.output, UNIQUE, source.windowing)
-
-    def _windower(self, label: str, source: beam.PCollection, unique: beam.PCollection) -> Windower:
-        ladder = None if source.is_bounded else self._ladder
-        return Windower(label, self._settings, ladder, None if feed_of(unique) else self._unpacker(source))
 
 
 def _choose_layout(name: str, settings: Settings, shards: int | None, explains: bool) -> Layout:

@@ -13,15 +13,13 @@ from dedup_transforms.beam.runtime.grouping import count_groups
 from dedup_transforms.beam.runtime.layouts.sharded import Sharded
 from dedup_transforms.beam.runtime.packing import PackElements, run_packer
 from dedup_transforms.beam.runtime.unpacking import Outputs, run_unpackers
-from dedup_transforms.beam.transforms.base import JudgingTransform
+from dedup_transforms.beam.transforms.base import JudgingTransform, settings_among
 from dedup_transforms.core.errors import SettingError
 from dedup_transforms.core.micros import DurationLike
 from dedup_transforms.core.records.fields import Field
-from dedup_transforms.core.records.keys import CONTENT
 from dedup_transforms.core.records.reading import Function, Selector
 from dedup_transforms.core.records.versions import OrderBy
 from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, Verdict
-from dedup_transforms.core.settings import Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.ladder import Ladder
 
@@ -67,22 +65,11 @@ class KeepLatest(JudgingTransform):
         order_by: The version: a field name or an `Expression`, a list of them, or a function. By default,
             the event time. Decimal text is a number and ISO 8601 text is a time. Any other text is invalid.
         text_versions: Orders such other text letter by letter, above every number and time.
-        parse: Turns an element into the record whose fields are read, such as `json.loads`.
-        time_unit: "s", "ms", "us", "ns", "days" or "ticks", for an `event_time` that is a number. By default,
-            size decides.
-        time_format: A `strptime` format, for an `event_time` that is not ISO 8601. It isn't for `order_by`.
-        timezone: The zone of times that name none. By default UTC.
-        max_future: A record further ahead of the wall clock than this is invalid. None turns the check off.
-        resolution: How finely the watermark is followed.
-        shards: The parts that the keys are split into, which bound the parallelism. Saved state fixes it.
-        key_version: Change it when `key`, `order_by`, `parse` or `compare` is a function whose results
-            change, so that saved state is refused rather than misread.
         compare: Fields, a function or `CONTENT`, the default. A record of the same version that differs in
             them is a conflict.
         ignore: Fields to leave out of `CONTENT`, such as those that a resend changes.
-        allow_placeholders: Takes a key such as "NA" or "null" for a real one, and not as invalid.
-        discard: Outputs whose records are meant to be lost. Otherwise an unread `late`, `invalid` or
-            `conflicts` is an error.
+
+    The other arguments are those of `DeduplicateEvents`.
     """
 
     Outputs: TypeAlias = LatestOutputs
@@ -108,27 +95,7 @@ class KeepLatest(JudgingTransform):
         allow_placeholders: bool = False,
         discard: Discard = (),
     ) -> None:
-        if key is CONTENT:
-            raise SettingError(
-                "with CONTENT as the $key, a new version would be another key: name its fields"
-            )
-        settings = Settings.of(
-            key,
-            event_time,
-            allowed_lateness,
-            parse=parse,
-            time_unit=time_unit,
-            time_format=time_format,
-            timezone=timezone,
-            max_future=max_future,
-            key_version=key_version,
-            compare=compare,
-            ignore=ignore,
-            keeps_latest=True,
-            order_by=order_by,
-            text_versions=text_versions,
-            allow_placeholders=allow_placeholders,
-        )
+        settings = settings_among(locals(), keeps_latest=True)
         self._layout = _Versions(settings, DEFAULT_SHARDS if shards is None else shards)
         named = {"key": key, "event_time": event_time, "order_by": order_by, "compare": compare}
         super().__init__(

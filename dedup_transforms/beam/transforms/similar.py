@@ -16,7 +16,7 @@ from dedup_transforms.beam.runtime.graph_checks import Discard
 from dedup_transforms.beam.runtime.packing import PackElements, run_packer
 from dedup_transforms.beam.runtime.shard_fn import run_shards
 from dedup_transforms.beam.runtime.unpacking import OUTPUTS, Outputs, Unpack, run_unpackers
-from dedup_transforms.beam.transforms.base import JudgingTransform
+from dedup_transforms.beam.transforms.base import JudgingTransform, settings_among
 from dedup_transforms.core.micros import DurationLike
 from dedup_transforms.core.records.fields import Field
 from dedup_transforms.core.records.keys import KEY_ENCODING_VERSION, fingerprint
@@ -25,7 +25,6 @@ from dedup_transforms.core.records.reading import Function, Selector
 from dedup_transforms.core.rules.ledger import make_rows
 from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, DUPLICATES, Expiry
 from dedup_transforms.core.rules.table import TIME
-from dedup_transforms.core.settings import NO_KEY, Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.machine import ShardMachine
@@ -57,24 +56,13 @@ class DeduplicateSimilar(JudgingTransform):
 
     Args:
         text: A field name or a function. By default the record is the text.
-        event_time: A field name, an `Expression` or a function. By default, the element's timestamp.
-        allowed_lateness: How far behind the watermark a record is still on time: seconds, a `timedelta`, or
-            text such as "10m", as for every duration. Needed for unbounded input.
-        lifetime: A text may come out again this far, in event time, from an earlier one like it.
-        expiry: "fixed" measures the lifetime from emitted arrivals, "sliding" from every on-time one.
         within: Fields or a function. Only records of one group are compared, and on one worker.
         threshold: The bits, of 128, in which the signatures of similar texts may differ.
         label: A field name or a function, for what `matches` says of a record. By default, its text.
-        parse: Turns an element into the record whose fields are read, such as `json.loads`.
-        time_unit: "s", "ms", "us", "ns", "days" or "ticks", for epoch numbers. By default, size decides.
-        time_format: A `strptime` format, for text that is not ISO 8601.
-        timezone: The zone of times that name none. By default UTC.
-        max_future: A record further ahead of the wall clock than this is invalid. None turns the check off.
-        resolution: How finely the watermark is followed.
         shards: The parts that the groups are split into, which bound the parallelism. By default 8 with
             `within`, and otherwise 1. Saved state fixes it.
-        discard: Outputs whose records are meant to be lost. Otherwise an unread `late` or `invalid` is an
-            error.
+
+    The other arguments are those of `DeduplicateEvents`.
     """
 
     Outputs: TypeAlias = SimilarOutputs
@@ -100,18 +88,7 @@ class DeduplicateSimilar(JudgingTransform):
         discard: Discard = (),
     ) -> None:
         texts = TextReader(text, within, label)
-        settings = Settings.of(
-            NO_KEY,
-            event_time,
-            allowed_lateness,
-            parse=parse,
-            time_unit=time_unit,
-            time_format=time_format,
-            timezone=timezone,
-            max_future=max_future,
-            lifetime=lifetime,
-            expiry=expiry,
-        )
+        settings = settings_among(locals())
         stored = {
             **texts.describe(),
             **settings.times.describe(),

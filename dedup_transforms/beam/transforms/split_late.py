@@ -12,13 +12,12 @@ from dedup_transforms.beam.runtime.graph_checks import Discard
 from dedup_transforms.beam.runtime.packing import PackElements, run_packer
 from dedup_transforms.beam.runtime.shard_fn import run_shards
 from dedup_transforms.beam.runtime.unpacking import Outputs, run_unpackers
-from dedup_transforms.beam.transforms.base import JudgingTransform
+from dedup_transforms.beam.transforms.base import JudgingTransform, settings_among
 from dedup_transforms.core.extractor import Reading
 from dedup_transforms.core.micros import DurationLike
 from dedup_transforms.core.records.fields import Field
 from dedup_transforms.core.records.reading import Function
 from dedup_transforms.core.rules.rules import DEFAULT_SHARDS, LATE, UNIQUE
-from dedup_transforms.core.settings import NO_KEY, Settings
 from dedup_transforms.core.shard import names
 from dedup_transforms.core.shard.ladder import Ladder
 from dedup_transforms.core.shard.machine import ShardMachine
@@ -38,19 +37,7 @@ class SplitLate(JudgingTransform):
     """Sends each element to `on_time`, to `late`, or, if its time can't be read, to `invalid`.
 
     A record is late when its event time is more than `allowed_lateness` behind the runner's watermark.
-
-    Args:
-        allowed_lateness: Seconds, a `timedelta`, or text such as "10m", as for every duration.
-        event_time: A field name, an `Expression` or a function. By default, the element's timestamp.
-        parse: Turns an element into the record whose fields are read, such as `json.loads`.
-        time_unit: "s", "ms", "us", "ns", "days" or "ticks", for epoch numbers. By default, size decides.
-        time_format: A `strptime` format, for text that is not ISO 8601.
-        timezone: The zone of times that name none. By default UTC.
-        max_future: A record further ahead of the wall clock than this is invalid. None turns the check off.
-        resolution: How finely the watermark is followed.
-        shards: The parts that the records are spread over, which bound the parallelism. Saved state fixes it.
-        discard: Outputs whose records are meant to be lost. Otherwise an unread `late` or `invalid` is an
-            error.
+    The arguments are those of `DeduplicateEvents`.
     """
 
     Outputs: TypeAlias = SplitOutputs
@@ -69,16 +56,7 @@ class SplitLate(JudgingTransform):
         shards: int = DEFAULT_SHARDS,
         discard: Discard = (),
     ) -> None:
-        settings = Settings.of(
-            NO_KEY,
-            event_time,
-            allowed_lateness,
-            parse=parse,
-            time_unit=time_unit,
-            time_format=time_format,
-            timezone=timezone,
-            max_future=max_future,
-        )
+        settings = settings_among(locals())
         super().__init__(
             settings, settings.describe_reading(), resolution, shards, discard, event_time=event_time
         )

@@ -70,13 +70,6 @@ class LatestLedger(Ledger):
         keys, times, digests, versions = list(zip(*decode_entries(changes), strict=True)) or [()] * 4
         return make_rows(b"".join(keys), times, digests if self.rules.compares else None), versions
 
-    def look_up(self, rows: Rows) -> list[Entry | None]:
-        """The entry of each row's key."""
-        found = self._table.take_matching(np.unique(prefixes(rows)))
-        self._table.add(found)
-        held = {entry[0]: entry for entry in self._read(found)}
-        return [held.get(entry[0]) for entry in make_entries(rows, [b""] * len(rows))]
-
     def judge(
         self, rows: Rows, horizons: int | Times, versions: Sequence[bytes] = (), explains: bool = False
     ) -> Judgement:

@@ -1,6 +1,6 @@
 """A shard as a state machine: `step(state, event, now)` returns the effects that its runner must apply.
 
-The machine follows the watermark (ladder.py), and tells its holder (stores.py) when to judge and when to
+The machine follows the watermark (ladder.py), and tells its store (stores.py) when to judge and when to
 forget. What it has stored says which state it is in:
 
                  Greeting, and any Seeds   End, or a Tick too far ahead
@@ -18,7 +18,7 @@ forget. What it has stored says which state it is in:
   back the watermark downstream.
 - STOPPED. Time has ended, truly or not. What was learned is gone, and the floor stays.
 - CATCHING UP. As RUNNING, but the watermark downstream may be far ahead of what was learned, until the ladder
-  has had the rounds to find any jump. Only a holder with keys downstream passes through this state.
+  has had the rounds to find any jump. Only a store with keys downstream passes through this state.
 - BOUNDED. There is no watermark, so records are judged at once and nothing is forgotten.
 
 No runner announces a restore. Every event checks the stored settings, and notices a new resolution.
@@ -117,7 +117,7 @@ def timer_event(tag: str, time: int) -> Event:
 
 @dataclass(frozen=True)
 class ShardMachine:
-    holder: KeyStore
+    store: KeyStore
     ladder: Ladder | None
     """None for bounded input."""
     shards: int
@@ -134,28 +134,28 @@ class ShardMachine:
         effects = self._linger(event, now) if isinstance(event, End) and self.linger else []
         settings = {**self.settings, "shards": str(self.shards)}
         header = open_header(state.header, settings) if state.header else new_header(settings)
-        turn = StepContext(state, header, self.holder.rules, now, effects)
-        self._refuse_if_stuck(turn, event)
+        step = StepContext(state, header, self.store.rules, now, effects)
+        self._refuse_if_stuck(step, event)
         if not state.header:
             if not isinstance(event, Greeting | Records | Seeds):
                 return effects  # FnApiRunner can hand a step the timers of another use of its DoFn
-            turn.do(SetTimers({names.END: END_OF_TIME}))
+            step.do(SetTimers({names.END: END_OF_TIME}))
             if self.ladder or self.is_seeded:
                 header.opening = Opening(needs_greeting=bool(self.ladder), needs_total=self.is_seeded)
         if header.opening:
-            self._open(turn, event, header.opening)
+            self._open(step, event, header.opening)
         elif isinstance(event, Resume):
-            self._judge_waiting(turn)
+            self._judge_waiting(step)
         elif isinstance(event, Seeds) and self.is_seeded:
             message = (
                 "The job was restored, so seen= is ignored: seeds apply only at a first start. If it was"
                 " stopped before all of them were in, start it again without the saved state."
             )
-            turn.do(Warn("seeds", message))
+            step.do(Warn("seeds", message))
         else:
-            self._handle(turn, event)
+            self._handle(step, event)
         if (saved := msgspec.json.encode(header)) != state.header:
-            turn.do(SaveHeader(saved))
+            step.do(SaveHeader(saved))
         return effects
 
     def _linger(self, end: End, now: int) -> list[Effect]:
@@ -170,26 +170,26 @@ class ShardMachine:
         message = "The watermark has reached the end of time: the job is being stopped or drained."
         return [Warn("end", message), SetTimers(timers)]
 
-    def _refuse_if_stuck(self, turn: StepContext, event: Event) -> None:
-        opening = turn.header.opening
-        is_ungreeted = opening.needs_greeting if opening else not turn.state.header
+    def _refuse_if_stuck(self, step: StepContext, event: Event) -> None:
+        opening = step.header.opening
+        is_ungreeted = opening.needs_greeting if opening else not step.state.header
         if is_ungreeted and isinstance(event, Tick) and event.tag == names.UNGREETED:
             raise ValueError(
-                f"shard {turn.state.number} has no saved state. Either shards was lower than"
+                f"shard {step.state.number} has no saved state. Either shards was lower than"
                 f" {self.shards} when the state was written, or the job was drained, which erases it."
                 " Put shards back, restore an earlier savepoint, or start without one"
             )
         if opening and opening.needs_seeds and (isinstance(event, End) or not self.is_seeded):
             raise ValueError(
-                f"shard {turn.state.number} was stopped before all of seen= was in, so it can't judge the"
+                f"shard {step.state.number} was stopped before all of seen= was in, so it can't judge the"
                 " records that wait. Start again with seen=, and without the saved state"
             )
 
-    def _open(self, turn: StepContext, event: Event, opening: Opening) -> None:
+    def _open(self, step: StepContext, event: Event, opening: Opening) -> None:
         if isinstance(event, Records):
-            bags.add(turn, names.WAITING_STATE, encode(event.pack))
+            bags.add(step, names.WAITING_STATE, encode(event.pack))
         else:
-            self._handle(turn, event)
+            self._handle(step, event)
         match event:
             case Greeting():
                 opening.needs_greeting = False
@@ -197,136 +197,136 @@ class ShardMachine:
                 opening.seed_bytes_due += (pack.seed_total or 0) - len(pack.rows)
                 opening.needs_total &= pack.seed_total is None
         if opening.needs_greeting and isinstance(event, Records | Seeds):
-            turn.do(SetTimers({names.UNGREETED: 0}))
+            step.do(SetTimers({names.UNGREETED: 0}))
         if not opening.needs_greeting and not opening.needs_seeds:
-            turn.header.opening = None
-            self._judge_waiting(turn)
+            step.header.opening = None
+            self._judge_waiting(step)
 
-    def _judge_waiting(self, turn: StepContext) -> None:
+    def _judge_waiting(self, step: StepContext) -> None:
         """A bag to a step, so that the worker never holds them all."""
-        for encoded in bags.take_some(turn, names.WAITING_STATE):
-            self._handle(turn, message_event(encoded))
-        if bags.is_listed(turn, names.WAITING_STATE):
-            turn.do(Resume())
+        for encoded in bags.take_some(step, names.WAITING_STATE):
+            self._handle(step, message_event(encoded))
+        if bags.is_listed(step, names.WAITING_STATE):
+            step.do(Resume())
 
-    def _handle(self, turn: StepContext, event: Event) -> None:
+    def _handle(self, step: StepContext, event: Event) -> None:
         if self.ladder is None:
-            self._bounded(turn, event)
+            self._bounded(step, event)
         else:
-            self._streaming(turn, event, self.ladder)
+            self._streaming(step, event, self.ladder)
 
-    def _bounded(self, turn: StepContext, event: Event) -> None:
+    def _bounded(self, step: StepContext, event: Event) -> None:
         match event:
             case Records(pack):
-                self.holder.judge(turn, pack)
+                self.store.judge(step, pack)
             case Seeds(floor, pack):
-                self.holder.seed(turn, floor, pack)
+                self.store.seed(step, floor, pack)
             case End():
-                turn.state.cache.take(turn.header.token)
+                step.state.cache.take(step.header.token)
 
-    def _streaming(self, turn: StepContext, event: Event, ladder: Ladder) -> None:
-        progress = turn.header.progress
+    def _streaming(self, step: StepContext, event: Event, ladder: Ladder) -> None:
+        progress = step.header.progress
         if progress.running and progress.resolution != ladder.resolution:
-            self._change_resolution(turn, ladder)
+            self._change_resolution(step, ladder)
         match event:
             case Greeting() | Hold():
-                self._keep_running(turn, ladder)
+                self._keep_running(step, ladder)
             case Records(pack):
-                self._judge(turn, pack, ladder)
+                self._judge(step, pack, ladder)
             case Seeds(floor, pack):
-                self._keep_running(turn, ladder)
-                self.holder.seed(turn, floor, pack)
-            case Tick(tag, time) if progress.running and ladder.is_too_far(time, turn.now):
-                self._stop(turn, doubted=time)
+                self._keep_running(step, ladder)
+                self.store.seed(step, floor, pack)
+            case Tick(tag, time) if progress.running and ladder.is_too_far(time, step.now):
+                self._stop(step, doubted=time)
             case Tick(tag, time) if progress.running:
-                self._tick(turn, tag, time, ladder)
+                self._tick(step, tag, time, ladder)
             case Sweep(time) if progress.running:
-                self._sweep(turn, time)
+                self._sweep(step, time)
             case End():
-                self._stop(turn, doubted=NEVER)
-                progress.learned = turn.header.proven
-        self.holder.cover(turn, turn.rules.horizon(progress.learned))
+                self._stop(step, doubted=NEVER)
+                progress.learned = step.header.proven
+        self.store.cover(step, step.rules.horizon(progress.learned))
 
-    def _judge(self, turn: StepContext, pack: Pack, ladder: Ladder) -> None:
-        self._keep_running(turn, ladder)
-        progress = turn.header.progress
+    def _judge(self, step: StepContext, pack: Pack, ladder: Ladder) -> None:
+        self._keep_running(step, ladder)
+        progress = step.header.progress
         # Such a source holds a verdict until its batch is whole, and only its own watermark waits with it. A
         # ladder that lagged could let a record through, catch up meanwhile, and close that record's window.
         if pack.watermark > max(progress.learned, 0):
-            self._tick(turn, "", pack.watermark, ladder)
+            self._tick(step, "", pack.watermark, ladder)
         if not progress.probed and pack.items:
-            turn.do(SetTimers(ladder.probe(progress, max(stamp for _, stamp, _ in pack.items))))
-        _watch_for_stall(turn, ladder)
-        if readable := as_stored(turn, pack):
-            self.holder.judge(turn, readable)
+            step.do(SetTimers(ladder.probe(progress, max(stamp for _, stamp, _ in pack.items))))
+        _watch_for_stall(step, ladder)
+        if readable := as_stored(step, pack):
+            self.store.judge(step, readable)
 
-    def _keep_running(self, turn: StepContext, ladder: Ladder) -> None:
-        if not turn.header.progress.running:
-            if turn.header.progress.resolution:  # at a first start, the greeting holds the watermark itself
-                self._fall_behind(turn, ladder)
-            turn.do(SetTimers(ladder.start(turn.header.progress, turn.now)))
+    def _keep_running(self, step: StepContext, ladder: Ladder) -> None:
+        if not step.header.progress.running:
+            if step.header.progress.resolution:  # at a first start, the greeting holds the watermark itself
+                self._fall_behind(step, ladder)
+            step.do(SetTimers(ladder.start(step.header.progress, step.now)))
 
-    def _change_resolution(self, turn: StepContext, ladder: Ladder) -> None:
-        progress = turn.header.progress
+    def _change_resolution(self, step: StepContext, ladder: Ladder) -> None:
+        progress = step.header.progress
         if ladder.resolution < progress.resolution:  # the old rungs let the watermark further ahead
             reached = max(progress.learned, 0) + progress.resolution - ladder.resolution
-            self.holder.cover(turn, turn.rules.horizon(reached))
-            self._fall_behind(turn, ladder)
-        turn.do(SetTimers(ladder.start(progress, turn.now)))
+            self.store.cover(step, step.rules.horizon(reached))
+            self._fall_behind(step, ladder)
+        step.do(SetTimers(ladder.start(progress, step.now)))
 
-    def _fall_behind(self, turn: StepContext, ladder: Ladder) -> None:
-        if self.holder.has_keys_downstream:
-            turn.header.rounds_to_catch_up = ladder.most_rounds
+    def _fall_behind(self, step: StepContext, ladder: Ladder) -> None:
+        if self.store.has_keys_downstream:
+            step.header.rounds_to_catch_up = ladder.most_rounds
 
-    def _tick(self, turn: StepContext, tag: str, time: int, ladder: Ladder) -> None:
-        header, progress = turn.header, turn.header.progress
+    def _tick(self, step: StepContext, tag: str, time: int, ladder: Ladder) -> None:
+        header, progress = step.header, step.header.progress
         has_risen = time > progress.learned
         if self.linger and tag == names.LOWEST_RUNG:  # set in an earlier round, which therefore had no end
             header.proven = max(header.proven, min(progress.learned, time - ladder.resolution))
-        turn.do(SetTimers(ladder.climb(progress, tag, time)))
+        step.do(SetTimers(ladder.climb(progress, tag, time)))
         if has_risen:
             header.unticked_since = None
-            turn.do(Gauge("watermark_ms", time // 1000), Gauge("watermark_stalled_seconds", 0))
-            if _has_expired_keys(turn) or progress.doubted != NEVER or header.rounds_to_catch_up:
-                turn.do(SetTimers({names.SWEEP: time}))
+            step.do(Gauge("watermark_ms", time // 1000), Gauge("watermark_stalled_seconds", 0))
+            if _has_expired_keys(step) or progress.doubted != NEVER or header.rounds_to_catch_up:
+                step.do(SetTimers({names.SWEEP: time}))
 
-    def _sweep(self, turn: StepContext, time: int) -> None:
-        header, turn.trusted = turn.header, time
+    def _sweep(self, step: StepContext, time: int) -> None:
+        header, step.trusted = step.header, time
         header.progress.doubted = NEVER
-        if _has_expired_keys(turn):
-            self.holder.forget(turn)
+        if _has_expired_keys(step):
+            self.store.forget(step)
         if header.rounds_to_catch_up and header.progress.learned != NEVER:
             header.rounds_to_catch_up -= 1
-            turn.do(SetTimers({names.SWEEP: header.progress.learned}))
+            step.do(SetTimers({names.SWEEP: header.progress.learned}))
 
-    def _stop(self, turn: StepContext, doubted: int) -> None:
-        header, progress = turn.header, turn.header.progress
+    def _stop(self, step: StepContext, doubted: int) -> None:
+        header, progress = step.header, step.header.progress
         progress.learned, progress.running, progress.doubted = NEVER, False, doubted
         header.unticked_since = None
-        self.holder.cover(turn, END_OF_TIME)
-        turn.state.cache.take(header.token)
+        self.store.cover(step, END_OF_TIME)
+        step.state.cache.take(header.token)
 
 
-def _has_expired_keys(turn: StepContext) -> bool:
-    deadline = turn.header.next_deadline
-    return deadline is not None and deadline <= turn.horizon
+def _has_expired_keys(step: StepContext) -> bool:
+    deadline = step.header.next_deadline
+    return deadline is not None and deadline <= step.horizon
 
 
-def _watch_for_stall(turn: StepContext, ladder: Ladder) -> None:
-    header = turn.header
+def _watch_for_stall(step: StepContext, ladder: Ladder) -> None:
+    header = step.header
     if header.progress.doubted != NEVER:
         message = (
             f"The watermark has passed {show_time(header.progress.doubted)}, which is more than max_future"
             " ahead of the clock, and is not believed. The usual cause is a source record with a wrong"
             " timestamp."
         )
-        turn.do(Warn("doubted", message))
-    header.unticked_since = header.unticked_since or turn.now
-    stalled = turn.now - header.unticked_since
+        step.do(Warn("doubted", message))
+    header.unticked_since = header.unticked_since or step.now
+    stalled = step.now - header.unticked_since
     if stalled >= _STALL + ladder.resolution:
         message = (
             f"Records have been arriving for {stalled // SECOND} s while the watermark stood still. They are"
             " still deduplicated, but no key is forgotten, so state grows. The usual cause is a Kafka"
             " partition, or another input, that is idle or has never had a record."
         )
-        turn.do(Gauge("watermark_stalled_seconds", stalled // SECOND), Warn("stalled", message))
+        step.do(Gauge("watermark_stalled_seconds", stalled // SECOND), Warn("stalled", message))

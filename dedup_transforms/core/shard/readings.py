@@ -56,24 +56,24 @@ def make_pack(reading: Reading, chosen: NDArray[np.intp], items: list[Item], sen
     return pack
 
 
-def as_stored(turn: StepContext, pack: Pack) -> Pack | None:
+def as_stored(step: StepContext, pack: Pack) -> Pack | None:
     """The records as the shard's edition reads them. None if it can't, and they have been sent on as late.
 
     No step after the first can reach the invalid output.
     """
-    if (edition := Edition.of(turn.header.settings)) is Edition.CURRENT:
+    if (edition := Edition.of(step.header.settings)) is Edition.CURRENT:
         return pack
     times = pack.rounded_times if edition is Edition.OLDER_ROUNDED else pack.earlier_times
     if NEVER in times:
-        turn.do(Warn("rounded", _ROUNDED), Emit(bytes([LATE]) * len(times), pack.items))
+        step.do(Warn("rounded", _ROUNDED), Emit(bytes([LATE]) * len(times), pack.items))
         return None
     if pack.versions:  # one that has waited in state since the older release may lack digests
         rows = np.frombuffer(pack.rows, "<i8").reshape(len(pack.versions), -1)
-        rows = np.pad(rows, [(0, 0), (0, DIGEST + turn.rules.compares - rows.shape[1])])
+        rows = np.pad(rows, [(0, 0), (0, DIGEST + step.rules.compares - rows.shape[1])])
     else:
-        rows = rows_from_bytes(pack.rows, turn.rules).copy()
+        rows = rows_from_bytes(pack.rows, step.rules).copy()
     if times:
         rows[:, TIME] = times
-    is_by_time = turn.header.settings.get("order_by") == BY_EVENT_TIME
+    is_by_time = step.header.settings.get("order_by") == BY_EVENT_TIME
     versions = time_versions(rows[:, TIME]) if is_by_time else pack.versions
     return msgspec.structs.replace(pack, rows=rows_to_bytes(rows), versions=versions)

@@ -173,5 +173,5 @@ def test_in_beam_yaml():
         ]:
             values = out[name] | name >> beam.Map(lambda row, at: tuple(row)[at], field)
             assert_that(values, equal_to([value]), label=f"check {name}")
-    with pytest.raises(ValueError, match="either key or key_expr"):
+    with pytest.raises(ValueError, match="would be another key"):
         yaml.KeepLatest(content=True)

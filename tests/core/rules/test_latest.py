@@ -80,7 +80,6 @@ def test_seeds_leave_the_highest_version_and_the_latest_time():
     ledger.forget(5)
     (entry,) = held(ledger)
     assert entry[1:] == (9, 7, seeds[1][0])
-    assert ledger.look_up(seeds[0]) == [entry, entry, None]
     ledger.apply([ledger.encode(*seeds)], 5)
     assert (ledger.floor, held(ledger)) == (5, [entry])
 
