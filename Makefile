@@ -47,7 +47,7 @@ $(OLDEST_VENV)/.installed: requirements.txt
 	$(BASE_PYTHON) -m venv $(OLDEST_VENV)
 	sed 's/>=/==/' $< > $(OLDEST_VENV)/minimums.txt
 	$(OLDEST_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
-		--requirement $(OLDEST_VENV)/minimums.txt pytest pytest-xdist
+		--requirement $(OLDEST_VENV)/minimums.txt --editable . pytest pytest-xdist
 	touch $@
 
 bench: $(ENV)
