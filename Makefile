@@ -13,7 +13,7 @@ OLDEST_TESTS := tests/beam/transforms/test_conformance.py tests/beam/runtime/tes
 	tests/kafka/test_settings.py tests/kafka/test_command.py
 export PRISM ?= $(CACHE)/bin/prism
 
-.PHONY: run test test-oldest lint prism bench
+.PHONY: run test test-oldest lint prism bench bench-kafka
 
 run: $(ENV)
 	$(PYTHON) pipelines/payments.py
@@ -58,6 +58,10 @@ bench: $(ENV)
 	$(PYTHON) -m benchmarks.files
 	$(PYTHON) -m benchmarks.classes
 	$(PYTHON) -m benchmarks.similarity scaling
+	$(PYTHON) -m benchmarks.kafka
 	$(PYTHON) -m benchmarks.flink
+
+bench-kafka: $(ENV)
+	$(PYTHON) -m benchmarks.kafka
 
 include flink.mk

@@ -7,6 +7,7 @@ HERE = Path(__file__).parent
 MSK = ["aws-msk-iam-sasl-signer-python>=1.0.2"]
 POSTGRES = ["psycopg[binary]>=3.1"]
 REDIS = ["redis>=5"]
+REGISTRY = ["confluent-kafka[protobuf]>=2.13"]
 S3 = ["apache-beam[aws]"]
 YAML = ["apache-beam[yaml]"]
 
@@ -24,6 +25,7 @@ setup(
         "msk": MSK,
         "postgres": POSTGRES,
         "redis": REDIS,
+        "registry": REGISTRY,
         "s3": S3,
         "yaml": YAML,
         "dev": [
@@ -41,6 +43,8 @@ setup(
             *MSK,
             *POSTGRES,
             *REDIS,
+            *REGISTRY,
+            "confluent-kafka[avro,json]",
             *S3,
             *YAML,
         ],

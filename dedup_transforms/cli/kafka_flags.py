@@ -92,6 +92,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where to start with no progress and no committed offsets (default: earliest)",
     )
     source.add_argument(
+        "--schema-registry", metavar="URL", help="values are Avro, Protobuf or JSON Schema, in its framing"
+    )
+    source.add_argument(
+        "--schema-registry-config", metavar="FILE", help="its client's properties, such as the login"
+    )
+    source.add_argument(
         "--parse", metavar="MODULE:FUNCTION", help="turns a Kafka record into its fields (default: as JSON)"
     )
     source.add_argument(

@@ -4,15 +4,26 @@ import argparse
 import pkgutil
 from typing import Any
 
-from dedup_transforms.cli.errors import UsageError
-from dedup_transforms.cli.options import settings_arguments
+from dedup_transforms.cli.errors import UsageError, naming_files
+from dedup_transforms.cli.options import naming_flags, settings_arguments
 from dedup_transforms.core.errors import brief
-from dedup_transforms.kafka.records import KAFKA_KEY, TOPIC, KeyBesideValue, header_field, parse_json
+from dedup_transforms.kafka.client.properties import read_properties
+from dedup_transforms.kafka.records import (
+    DECODED_KEY,
+    KAFKA_KEY,
+    TOPIC,
+    KeyBesideValue,
+    header_field,
+    parse_json,
+)
+from dedup_transforms.kafka.registry.parser import RegistryParser
 
 
 def reading_arguments(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `Settings.of`."""
-    beside = [KAFKA_KEY] * args.kafka_key + [header_field(name) for name in args.key_header or ()]
+    beside = [DECODED_KEY if args.schema_registry else KAFKA_KEY] * args.kafka_key + [
+        header_field(name) for name in args.key_header or ()
+    ]
     if not (beside or args.key or args.content):
         raise UsageError(
             "say which records are the same: give --key-header NAME, --key FIELD, --kafka-key or --content"
@@ -23,12 +34,21 @@ def reading_arguments(args: argparse.Namespace) -> dict[str, Any]:
     arguments, parse = settings_arguments(args, keyless=True), _own_parser(args)
     if beside := [TOPIC] * args.key_topic + beside:
         reads_fields = args.key or args.time or args.compare or args.ignore
-        parse = KeyBesideValue(parse or (parse_json if reads_fields else None), tuple(beside))
+        topics = tuple(name for names in args.topic for name in names.split(","))
+        parse = KeyBesideValue(parse or (parse_json if reads_fields else None), tuple(beside), topics)
         arguments["key"] = [*beside, *(args.key or ())]
     return {**arguments, "key_version": args.key_version, "parse": parse or parse_json}
 
 
 def _own_parser(args: argparse.Namespace) -> Any:
+    if args.schema_registry is not None:
+        if args.parse:
+            raise UsageError("give --schema-registry or --parse, not both")
+        with naming_files(), naming_flags():
+            path = args.schema_registry_config
+            return RegistryParser(args.schema_registry, read_properties(path) if path else None)
+    if args.schema_registry_config:
+        raise UsageError("--schema-registry-config needs --schema-registry")
     try:
         parse = args.parse and pkgutil.resolve_name(args.parse)
     except Exception as error:  # the module's own code may raise anything

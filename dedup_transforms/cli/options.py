@@ -167,7 +167,7 @@ def naming_flags() -> Iterator[None]:
         yield
     except (SettingError, SettingTypeError) as error:
         message = _CLASHES.get(error.settings) or error.reword(
-            _as_flag, durations="a duration", content="--content"
+            _as_flag, durations="a duration", content="--content", compare_content="--compare-content"
         )
         raise UsageError(message) from error
     except (ValueError, TypeError) as error:

@@ -51,6 +51,18 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_function(self.parse, "parse", "json.loads")
+        if getattr(self.parse, "has_schemas", False) and CONTENT in self.selectors:
+            what, remedy = "$compare_content", "$compare"
+            if CONTENT in self.selected["key"]:
+                what, remedy = "$content", "$key"
+            elif self.compares_by_default:
+                what = "$keep latest compares whole records, and that"
+            raise SettingError(
+                f"{what} doesn't go with a schema registry, since a retry under a newer schema has other"
+                f" fields. Name some with {remedy}",
+                content="CONTENT",
+                compare_content="compare=CONTENT",
+            )
 
     @classmethod
     def of(

@@ -1,6 +1,6 @@
 """Kafka records as elements, and the `parse` functions for them. Stored elements name this module."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from json import JSONDecodeError
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Optional
@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple, Optional
 from dedup_transforms.core.errors import BadRecord, Doubtful, tombstone
 from dedup_transforms.core.records.json_reader import JsonReader
 from dedup_transforms.core.records.parsed import Beside, Parsed, Values
-from dedup_transforms.core.records.reading import Function
 from dedup_transforms.core.settings import Settings
 
 if TYPE_CHECKING:
     from dedup_transforms.kafka.client.batch import Columns
 
 KAFKA_KEY: Final = "$kafka_key"
+DECODED_KEY: Final = "$kafka_key_by_schema"
+"""The Kafka key as `inner.read_keys` has it."""
 TOPIC: Final = "$kafka_topic"
 TOPIC_HEADER: Final = "dedup-topic"
 """Where the topic is a part of the key, records carry it, so that the key can be read in any output."""
@@ -40,6 +41,14 @@ def value_of(record: KafkaRecord) -> bytes:
     if record.value is None:
         raise tombstone()
     return record.value
+
+
+def misfit() -> BadRecord:
+    return BadRecord("unparseable", "the value's bytes don't fit its schema")
+
+
+def holds_events(value: Any) -> bool:
+    return type(value) is list and set(map(type, value)) == {dict}
 
 
 def several_events() -> BadRecord:
@@ -69,7 +78,7 @@ class _EventReader(JsonReader):
             ):
                 raise several_events() from None
             raise
-        if type(record) is list and set(map(type, record)) == {dict}:
+        if holds_events(record):
             raise several_events()
         return record
 
@@ -108,39 +117,45 @@ def header_field(name: str) -> str:
 
 @dataclass(frozen=True)
 class KeyBesideValue:
-    """A `parse` function that adds fields to those of `inner`: KAFKA_KEY, TOPIC, or a `header_field`.
+    """A `parse` function that adds to the fields of `inner` the Kafka key, the topic, or `header_field`s.
 
     With no `inner`, the value is left as bytes, in the field "value". Stored settings hold the fields' names.
     """
 
-    inner: Function | None
+    inner: Any
     names: tuple[str, ...] = (KAFKA_KEY,)
+    topics: tuple[str, ...] = ()
 
-    def __call__(self, record: KafkaRecord) -> dict[str, Any]:
+    @property
+    def has_schemas(self) -> bool:
+        return hasattr(self.inner, "has_schemas")
+
+    def __call__(self, record: KafkaRecord) -> Any:
         fields = self.inner(record) if self.inner else {"value": value_of(record)}
         headers = dict(record.headers)
-        own = {
-            name: [record.key if name == KAFKA_KEY else headers.get(_header_of(name))] for name in self.names
-        }
-        found: dict[str, Any] = Beside(Values([fields]), 1, own).record(0)
-        return found
+        return Beside(
+            Values([fields]), 1, self._columns([record.key], lambda name: [headers.get(name)])
+        ).record(0)
 
     def read_batch(self, records: "Columns", fields: tuple[str, ...] | None) -> Parsed:
-        columns = {
-            name: records.keys if name == KAFKA_KEY else records.header(_header_of(name))
-            for name in self.names
-        }
+        columns = self._columns(records.keys, records.header)
         if self.inner:
             own = fields and tuple(name for name in fields if name not in columns)
             return Beside(parse_batch(self.inner, records, own), len(records), columns)
         problems = {at: tombstone() for at, value in enumerate(records.values) if value is None}
         return Beside(None, len(records), {"value": records.values, **columns}, problems)
 
+    def _columns(self, keys: list[Any], header: Callable[[str], list[Any]]) -> dict[str, list[Any]]:
+        def column(name: str) -> Any:
+            if name in (KAFKA_KEY, DECODED_KEY):
+                return keys if name == KAFKA_KEY else self.inner.read_keys(self.topics, keys, header)
+            return header(TOPIC_HEADER if name == TOPIC else name.removeprefix(_HEADER))
 
-def _header_of(field: str) -> str:
-    return TOPIC_HEADER if field == TOPIC else field.removeprefix(_HEADER)
+        return {name: column(name) for name in self.names}
 
 
 def is_keyed_as_in_kafka(settings: Settings) -> bool:
     """Whether the idempotency key is the Kafka key, and nothing else."""
-    return settings.selected.get("key") == ("key" if settings.parse is None else KAFKA_KEY,)
+    return settings.selected.get("key") in (
+        [("key",)] if settings.parse is None else [(KAFKA_KEY,), (DECODED_KEY,)]
+    )

@@ -28,7 +28,7 @@ from dedup_transforms.core.micros import (
 )
 from dedup_transforms.core.records.fields import MISSING, Field, Name, without
 from dedup_transforms.core.records.key_columns import encode_column, join_columns
-from dedup_transforms.core.records.keys import TEXT_TAG, LongNumber, encode_key
+from dedup_transforms.core.records.keys import TEXT_TAG, LongNumber, TextUUID, encode_key
 from dedup_transforms.core.records.parsed import Column, as_list
 from dedup_transforms.core.records.placeholders import find_suspects, is_suspect
 from dedup_transforms.core.records.reading import EventTimeReader, KeyReader
@@ -87,7 +87,9 @@ def read_time_versions(reader: TimeReader, values: Column, times: NDArray[np.int
     if isinstance(values, np.ndarray) and values.dtype.kind == "M":
         return time_versions(micros, values.view(np.int64) % 1000 if values.dtype == "M8[ns]" else 0)
     values = as_list(values)
-    if set(map(type, values)) == {int}:
+    if (kinds := set(map(type, values))) == {datetime}:
+        return time_versions(micros)
+    if kinds == {int}:
         unit = reader.unit or guess_unit(max(max(values), -min(values)))
         if NANOS_PER_UNIT[unit] >= 1000:
             return time_versions(micros)
@@ -117,8 +119,13 @@ def _encode_keys(column: Column, is_checked: bool) -> list[bytes]:
     if kinds <= {bytes, NoneType}:
         values = [value or b"" for value in values] if NoneType in kinds else values
         return _less_unusable(Spans.of_bytes(values), [TEXT_TAG + value for value in values], is_checked)
-    encoded = encode_column([v if type(v) is int or (type(v) is str and v.strip()) else None for v in values])
+    encoded = encode_column([value if _is_plain_key(value) else None for value in values])
     return [b"" if key == _NULL or (is_checked and is_suspect(key)) else key for key in encoded]
+
+
+def _is_plain_key(value: Any) -> bool:
+    kind = type(value)
+    return kind in (int, TextUUID) or bool((kind is str and value.strip()) or (kind is dict and value))
 
 
 def _less_unusable(texts: Spans, encoded: list[bytes], is_checked: bool) -> list[bytes]:
@@ -148,9 +155,10 @@ def read_times(
         if (times := _read_numbers(values, time_reader.times)) is not None:
             return times
         values = values.tolist()
-    if time_reader.times.format is None and _are_iso(values):
+    are_moments = type(values[0]) is datetime and set(map(type, values)) == {datetime}
+    if are_moments or (time_reader.times.format is None and _are_iso(values)):
         with suppress(ValueError, TypeError, OverflowError):  # a TypeError if only some have an offset
-            moments = list(map(ciso8601.parse_datetime, values))
+            moments: list[Any] = values if are_moments else list(map(ciso8601.parse_datetime, values))
             epoch = _EPOCH if moments[0].tzinfo or time_reader.times.zone else _EPOCH.replace(tzinfo=None)
             distances = map(sub, moments, repeat(epoch))
             return np.fromiter(map(floordiv, distances, repeat(MICROSECOND)), np.int64, count)

@@ -13,7 +13,7 @@ from types import NoneType
 from typing import Any, Final
 from uuid import UUID
 
-from dedup_transforms.core.records.keys import TEXT_TAG, encode_key
+from dedup_transforms.core.records.keys import TEXT_TAG, TextUUID, encode_key
 
 Encoded = Sequence[bytes]
 
@@ -53,6 +53,8 @@ def _encode(values: Sequence[Any], depth: int) -> Encoded:
     if kind is str:
         texts = ("s" + "\0s".join(values)).encode("utf-8", "surrogatepass").split(b"\0")
         return texts if len(texts) == len(values) else list(map(encode_key, values))
+    if kind is TextUUID:
+        return _encode(list(map(str, values)), depth)
     if kind is int:
         return (b"i%x " * len(values) % tuple(values)).split()
     if kind is bytes:

@@ -55,6 +55,10 @@ class SpelledOutFloat(LongNumber):
     """
 
 
+class TextUUID(UUID):
+    """One that is the same key as its text, since a schema may come to say that a text is a UUID."""
+
+
 fingerprint: Final = xxh3_128_digest
 """The 16 bytes that stand for an encoded key."""
 
@@ -121,7 +125,7 @@ def _encode_scalar(value: Any) -> bytes | None:
     if isinstance(value, numbers.Integral):
         return b"i%x" % int(value)
     if isinstance(value, UUID):
-        return b"u" + value.bytes
+        return TEXT_TAG + str(value).encode() if isinstance(value, TextUUID) else b"u" + value.bytes
     if (nanos := instant_nanos(value)) is not None:
         return b"T%x" % nanos
     if isinstance(value, date):

@@ -1,7 +1,10 @@
 """What the extractor takes, and what it gives."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate, chain
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -113,9 +116,60 @@ class Beside:
         return record
 
 
+def read_in_groups(
+    values: Sequence[Any], kinds: Sequence[Hashable], read: Callable[[Any, Any], Parsed]
+) -> Parsed:
+    """`read(kind, values)` takes all the values of a kind. If it raises BadRecord, each of them is that."""
+
+    def part(kind: Hashable, own: Sequence[Any]) -> Parsed:
+        try:
+            return read(kind, own)
+        except BadRecord as problem:
+            return Values([BadRecord(problem.reason, problem.message) for _ in own])
+
+    if len(set(kinds)) == 1:
+        return part(kinds[0], values)
+    groups = defaultdict(list)
+    for position, kind in enumerate(kinds):
+        groups[kind].append(position)
+    return _Interleaved([(own, part(kind, [values[at] for at in own])) for kind, own in groups.items()])
+
+
+class _Interleaved:
+    """Each part has the positions of its records."""
+
+    def __init__(self, parts: list[tuple[list[int], Parsed]]) -> None:
+        self._parts = [part for _, part in parts]
+        self._order = np.argsort([at for positions, _ in parts for at in positions]).tolist()
+        self._starts = list(accumulate(map(len, self._parts), initial=0))
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def column(self, name: Field) -> Column | None:
+        columns = [(part.column(name), len(part)) for part in self._parts]
+        if any(map(_are_times, (own for own, _ in columns))):
+            times: list[Any] = [
+                own if _are_times(own) else np.full(count, "NaT", "M8[ns]") for own, count in columns
+            ]
+            return np.asarray(np.concatenate(times).take(self._order))
+        joined = list(
+            chain.from_iterable([None] * count if own is None else as_list(own) for own, count in columns)
+        )
+        return list(map(joined.__getitem__, self._order))
+
+    def record(self, position: int) -> Any:
+        number = bisect(self._starts, at := self._order[position]) - 1
+        return self._parts[number].record(at - self._starts[number])
+
+
+def _are_times(column: Column | None) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype.kind == "M"
+
+
 def as_list(column: Column) -> list[Any]:
     """With None for NumPy's times, which its own lists would turn into numbers."""
-    if isinstance(column, np.ndarray) and column.dtype.kind == "M":
+    if _are_times(column):
         return [None] * len(column)
     return column if isinstance(column, list) else column.tolist()
 

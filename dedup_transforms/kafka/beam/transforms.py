@@ -12,6 +12,7 @@ from dedup_transforms.kafka import records
 from dedup_transforms.kafka.beam.pipeline import KafkaFeed, Lanes, Writing, feed_giving
 from dedup_transforms.kafka.client.settings import ClientSettings
 from dedup_transforms.kafka.protocol.plan import Source, check_topics
+from dedup_transforms.kafka.registry.parser import RegistryParser
 
 
 class ReadKafka(beam.PTransform):
@@ -32,6 +33,7 @@ class ReadKafka(beam.PTransform):
     """
 
     parse_json = parse_exact_json = records.parse_json
+    parse_registry = RegistryParser
 
     def __init__(
         self,
