@@ -46,7 +46,7 @@ def _read_leniently(read: Callable[..., Any], value: Any, schema: Any, reader_sc
     """A value that Python has no object for must not cost the file, or even its record."""
     try:
         return read(value, schema, reader_schema)
-    except (ValueError, ArithmeticError):
+    except (ValueError, ArithmeticError, KeyError):  # the last for a decimal with no precision
         unit = _TIME_UNITS.get(schema["logicalType"].removeprefix("lenient-").removeprefix("local-"))
         return Timestamp(number_micros(value, unit)) if unit else value
 
@@ -87,7 +87,7 @@ def read_avro(name: str, raw: io.BufferedReader, options: ReadOptions) -> Reader
             "avro.schema": json.dumps(json.loads(metadata["avro.schema"], object_hook=lenient)).encode(),
             "avro.codec": metadata.get("avro.codec", b"null"),
         }
-        source: Any = _WithHead(_MAGIC + encode(_METADATA, needed), raw)
+        source: Any = _WithHead(_MAGIC + _encode(_METADATA, needed), raw)
         file = fastavro.block_reader(source, return_record_name=True, return_record_name_override=True)
     except MemoryError:
         raise
@@ -99,7 +99,7 @@ def read_avro(name: str, raw: io.BufferedReader, options: ReadOptions) -> Reader
             raise FileError(f"{name} has no field {brief(wanted)}; its fields are {show_names(columns)}")
     spelling = json.dumps(schema, sort_keys=True)
     marker = xxh3_128_digest(spelling.encode())  # not random, so that a resumed run writes the same bytes
-    head = _MAGIC + encode(_METADATA, metadata | {"avro.codec": b"null"}) + marker
+    head = _MAGIC + _encode(_METADATA, metadata | {"avro.codec": b"null"}) + marker
     shape = f"Avro with the schema {spelling}"
     layout = _AvroLayout(".avro", shape, head, columns=columns, marker=marker, schema=file.writer_schema)
     return Reader(layout, _blocks(name, raw, file))
@@ -158,7 +158,7 @@ def _with_record_names(value: Any) -> Any:
     return list(map(_with_record_names, value)) if isinstance(value, list) else value
 
 
-def encode(schema: Any, value: Any) -> bytes:
+def _encode(schema: Any, value: Any) -> bytes:
     sink = io.BytesIO()
     fastavro.schemaless_writer(sink, schema, value)
     return sink.getvalue()
@@ -188,7 +188,7 @@ class _AvroLayout(Layout):
         return {path: kinds.pop() for path, kinds in found.items() if len(kinds) == 1}
 
     def render(self, records: Records) -> bytes:
-        return encode("long", len(records)) + encode("bytes", b"".join(records.tolist())) + self.marker
+        return _encode("long", len(records)) + _encode("bytes", b"".join(records.tolist())) + self.marker
 
     def show(self, records: Records, position: int) -> str:
         value = fastavro.schemaless_reader(io.BytesIO(records[position]), self.schema, None)

@@ -1,5 +1,7 @@
 """Records as the command reads them under some flags, with no broker."""
 
+from functools import cache
+
 from dedup_transforms.cli import kafka as command
 from dedup_transforms.cli.kafka_request import read_request
 from dedup_transforms.cli.main import _Parser
@@ -13,6 +15,7 @@ from dedup_transforms.kafka.protocol.reading import read_records
 USUAL = "--bootstrap-servers 127.0.0.1:1 --topic in --allowed-lateness 1m --output-topic out"
 
 
+@cache
 def settings_of(flags):
     command.add_arguments(parser := _Parser())
     args = parser.parse_args(f"{USUAL} --discard late,invalid,conflicts {flags}".split())

@@ -1,26 +1,21 @@
-"""Avro values of one schema, read many in a call."""
+"""Avro values of one schema."""
 
 import io
 import json
-import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
-from typing import Any, Final
+from functools import cached_property
+from typing import Any
 
 import fastavro
 from fastavro.read import LOGICAL_READERS
 
+from dedup_transforms.core.records.fields import Field
 from dedup_transforms.core.records.keys import TextUUID
-from dedup_transforms.core.records.parsed import Parsed, Values
-from dedup_transforms.formats.avro import encode, lenient
+from dedup_transforms.core.records.parsed import Column, Parsed
+from dedup_transforms.formats.avro import lenient
 from dedup_transforms.kafka.records import holds_events, misfit, several_events
-
-_AT_ONCE: Final = 256
-# A call costs more than a value, so values are joined as a map. No value can hold these keys, and so they
-# all come out only if each value ends where its bytes do.
-_KEYS: Final = [f"{number:02x}{secrets.token_urlsafe(8)}" for number in range(_AT_ONCE)]
-_ENCODED_KEYS: Final = [encode("string", key) for key in _KEYS]
+from dedup_transforms.kafka.registry.avro_columns import Skim
 
 
 def _read_uuid(value: str | bytes, *_: object) -> Any:
@@ -39,33 +34,44 @@ def _with_our_types(kind: dict[str, Any]) -> dict[str, Any]:
 
 class AvroDecoder:
     def __init__(self, schema: str, referenced: Mapping[str, str]) -> None:
-        named: dict[str, Any] = {}
+        self.named: dict[str, Any] = {}
         for text in (*referenced.values(), schema):
             # fastavro parses anything but a record anew in each call.
-            fields = [
-                {
-                    "name": "all",
-                    "type": {"type": "map", "values": json.loads(text, object_hook=_with_our_types)},
-                }
-            ]
-            self._schema = fastavro.parse_schema(
-                {"type": "record", "name": "dedup_transforms.Values", "fields": fields}, named
+            fields = [{"name": "value", "type": json.loads(text, object_hook=_with_our_types)}]
+            wrapper = {"type": "record", "name": "Wrapper__", "fields": fields}
+            self.wrapper: Any = fastavro.parse_schema(wrapper, self.named)
+
+    def __call__(self, values: Sequence[bytes], start: int, fields: tuple[str, ...] | None) -> Parsed:
+        return _Records(self, values, start, fields or ())
+
+
+class _Records:
+    def __init__(
+        self, decoder: AvroDecoder, values: Sequence[bytes], start: int, fields: tuple[str, ...]
+    ) -> None:
+        self._decoder, self._values, self._start, self._fields = decoder, values, start, fields
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def column(self, name: Field) -> Column | None:
+        return self._skim.column(name) if isinstance(name, str) and name in self._fields else None
+
+    def record(self, position: int) -> Any:
+        source = io.BytesIO(self._values[position][self._start :])
+        try:
+            found: Any = fastavro.schemaless_reader(
+                source, self._decoder.wrapper, None, handle_unicode_errors="surrogateescape"
             )
+        except Exception:  # fastavro has no error of its own for damage
+            raise misfit() from None
+        if source.read(1):
+            raise misfit()
+        if holds_events(found["value"]):
+            raise several_events()
+        return found["value"]
 
-    def __call__(self, values: Sequence[bytes], _: object = None) -> Parsed:
-        records: list[Any] = []
-        for start in range(0, len(values), _AT_ONCE):
-            some = values[start : start + _AT_ONCE]
-            records += self._decode(some) or [(self._decode([value]) or [misfit()])[0] for value in some]
-        if list in set(map(type, records)):
-            records = [several_events() if holds_events(record) else record for record in records]
-        return Values(records)
-
-    def _decode(self, values: Sequence[bytes]) -> list[Any] | None:
-        pairs = chain.from_iterable(zip(_ENCODED_KEYS, values, strict=False))
-        source = io.BytesIO(b"".join([encode("long", len(values)), *pairs, b"\0"]))
-        with suppress(Exception):  # fastavro has no error of its own for damage
-            found: Any = fastavro.schemaless_reader(source, self._schema, None)
-            if list(found["all"]) == _KEYS[: len(values)] and not source.read(1):
-                return list(found["all"].values())
-        return None
+    @cached_property
+    def _skim(self) -> Skim:
+        kind = self._decoder.wrapper["fields"][0]["type"]
+        return Skim(kind, self._decoder.named, self._values, self._start, self._fields)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _VALUE_ID: Final = "__value_schema_id"
 _KEY_ID: Final = "__key_schema_id"
-_FRAME_BYTES: Final = {b"\0": 5, b"\1": 17}
+_FRAME_BYTES: Final = (5, 17, *[0] * 254)
 """By the first byte: an id follows it, or a GUID."""
 
 
@@ -70,7 +70,7 @@ class RegistryParser:
     ) -> Parsed:
         if any(ids):  # a header holds just what the prefix would
             values = [v if v is None else (own or b"") + v for own, v in zip(ids, values, strict=True)]
-        frames = [value and value[: _FRAME_BYTES.get(value[:1], 0)] for value in values]
+        frames = [value and value[: _FRAME_BYTES[value[0]]] for value in values]
         return read_in_groups(values, frames, partial(self._read_alike, fields))
 
     def _read_alike(
@@ -78,9 +78,9 @@ class RegistryParser:
     ) -> Parsed:
         if frame is None:
             raise tombstone()
-        if (start := len(frame)) != _FRAME_BYTES.get(frame[:1]):
+        if not frame or (start := len(frame)) < _FRAME_BYTES[frame[0]]:
             raise BadRecord("unparseable", "the value has no schema id, neither at its start nor in a header")
-        return self._registry().decoder(frame)([value[start:] for value in values], fields)
+        return self._registry().decoder(frame)(values, start, fields)
 
     def _registry(self) -> "Registry":
         from dedup_transforms.kafka.registry.schemas import registry_of

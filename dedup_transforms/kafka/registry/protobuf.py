@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Final
 
 import confluent_kafka.schema_registry.common.protobuf  # noqa: F401 (it loads the types that are built in)
@@ -41,9 +41,9 @@ class ProtobufDecoder:
         self._pool, self._referenced = descriptor_pool.DescriptorPool(), {**referenced, "the value's": schema}
         self._file = self._add("the value's")
 
-    def __call__(self, values: Sequence[bytes], _: object = None) -> Parsed:
-        places = [b"\0" if value[:1] == b"\0" else _read_place(value)[0] for value in values]
-        return read_in_groups(values, places, self._read_alike)
+    def __call__(self, values: Sequence[bytes], start: int, _: object) -> Parsed:
+        places = [b"\0" if len(v) > start and not v[start] else _read_place(v[start:])[0] for v in values]
+        return read_in_groups(values, places, partial(self._read_alike, start))
 
     def _add(self, name: str) -> Any:
         if name in self._referenced:
@@ -60,7 +60,7 @@ class ProtobufDecoder:
         self._pool.Add(file)
         return file
 
-    def _read_alike(self, place: bytes, values: Sequence[bytes]) -> Parsed:
+    def _read_alike(self, start: int, place: bytes, values: Sequence[bytes]) -> Parsed:
         names, kinds, (_, indexes) = [self._file.package], self._file.message_type, _read_place(place)
         for index in indexes or [-1]:
             if not 0 <= index < len(kinds):
@@ -69,7 +69,7 @@ class ProtobufDecoder:
         kind = message_factory.GetMessageClass(
             self._pool.FindMessageTypeByName(".".join(filter(None, names)))
         )
-        payloads = [value[len(place) :] for value in values]
+        payloads = list(map(itemgetter(slice(start + len(place), None)), values))
         with suppress(DecodeError):
             return _Messages(list(map(kind.FromString, payloads)))
         return Values.of(payloads, partial(_read_alone, kind))

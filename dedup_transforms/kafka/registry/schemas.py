@@ -18,8 +18,8 @@ from dedup_transforms.kafka.records import read_events
 from dedup_transforms.kafka.registry.avro import AvroDecoder
 from dedup_transforms.kafka.registry.protobuf import ProtobufDecoder, is_built_in
 
-Decoder = Callable[[Sequence[bytes], tuple[str, ...] | None], Parsed]
-"""It takes values with no frame, and the fields that will be read."""
+Decoder = Callable[[Sequence[bytes], int, tuple[str, ...] | None], Parsed]
+"""It takes values, the length of their frame, and the fields that will be read."""
 Found = TypeVar("Found")
 
 _NO_SUBJECT: Final = 40401
@@ -114,7 +114,7 @@ def _load(name: int | str, client: SchemaRegistryClient) -> Decoder:
     get: Any = client.get_schema if isinstance(name, int) else client.get_schema_by_guid
     schema = _unless_lacked(_NO_SCHEMA, partial(get, name))
     if schema.schema_type == "JSON":
-        return read_events
+        return lambda values, start, fields: read_events([value[start:] for value in values], fields)
     if schema.schema_type == "PROTOBUF":
         client.clear_caches()  # type: ignore[no-untyped-call]  # or it gives the text again
         schema = get(name, fmt="serialized")
