@@ -55,8 +55,9 @@ def test_binary_metadata_is_kept(dedup):
 )
 def test_values_that_python_has_no_object_for(dedup, kind, logical, odd, other):
     rows = [{"id": key, "until": [value]} for key, value in [("p", odd), ("p", other), ("p", odd)]]
-    items = ["null", {"type": kind, "logicalType": logical}]
+    items = ["null", {"type": kind, "logicalTypo": logical}]  # or fastavro may refuse to write it
     write_avro("a.avro", with_field({"type": "array", "items": items}), rows)
+    write("a.avro", Path("a.avro").read_bytes().replace(b"logicalTypo", b"logicalType"))
     assert dedup("a.avro --key id").counts == (1, 2, 0, 0)
     assert dedup("a.avro --content").counts == (2, 1, 0, 0)
 
