@@ -7,11 +7,12 @@ So an older version that comes after its key was forgotten is late, unless it ha
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice, repeat
+from itertools import chain, compress, islice, repeat
 from typing import Final
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from dedup_transforms.core.micros import NEVER
 from dedup_transforms.core.rules.ledger import Judgement, Ledger, Times, Verdicts, make_rows
@@ -82,11 +83,20 @@ class LatestLedger(Ledger):
         on_time = np.flatnonzero(~is_late(rows[:, TIME], horizons, self.floor))
         if len(on_time) < len(rows):
             rows, versions = rows[on_time], [versions[at] for at in on_time.tolist()]
-        verdicts[on_time], changes, met = self._take_in(
-            make_entries(rows, versions), horizons[on_time].tolist()
+        # Most keys are neither held nor repeated, and their records need no turn of their own.
+        labels, owners, counts = np.unique(prefixes(rows), return_inverse=True, return_counts=True)
+        borrowed, lengths = self._table.take_matching(labels), np.fromiter(map(len, versions), np.intp)
+        counts[labels.searchsorted(prefixes(borrowed))] += 1
+        is_new = (counts[owners] == 1) & (lengths <= _MOST_IN_ROW)
+        entries, turns = make_entries(rows, versions), on_time[~is_new]
+        self._hold_new(rows[is_new], list(compress(versions, is_new.tolist())), lengths[is_new])
+        verdicts[on_time] = UNIQUE
+        verdicts[turns], changes, met = self._take_in(
+            compress(entries, (~is_new).tolist()), horizons[turns].tolist(), borrowed
         )
+        changes += compress(entries, is_new.tolist())
         if held_times is not None:
-            held_times[on_time] = met
+            held_times[on_time], held_times[turns] = NEVER, met
         if horizons[-1] > horizons[0]:
             self.forget(int(horizons[-1]))
         return Judgement(verdicts, encode_entries(changes) if changes else b"", held_times)
@@ -98,13 +108,12 @@ class LatestLedger(Ledger):
         entries = chain.from_iterable(map(decode_entries, filter(None, changes)))
         current = (entry for entry in entries if entry[1] >= self.floor)
         while chunk := list(islice(current, _CHUNK)):
-            self._take_in(chunk, repeat(NEVER))
+            keys = np.frombuffer(b"".join([entry[0] for entry in chunk]), np.int64).reshape(-1, TIME)
+            self._take_in(chunk, repeat(NEVER), self._table.take_matching(np.unique(prefixes(keys))))
 
     def _take_in(
-        self, records: list[Entry], horizons: Iterable[int]
+        self, records: Iterable[Entry], horizons: Iterable[int], borrowed: Rows
     ) -> tuple[Verdicts, list[Entry], list[int]]:
-        keys = np.frombuffer(b"".join([record[0] for record in records]), np.int64).reshape(-1, TIME)
-        borrowed = self._table.take_matching(np.unique(prefixes(keys)))
         held = {entry[0]: entry for entry in self._read(borrowed)}
         self._release(borrowed)
         verdicts, changed, met = bytearray(), {}, []
@@ -128,6 +137,16 @@ class LatestLedger(Ledger):
                     held[key] = changed[key] = (key, time, entry[2], entry[3])
         self._hold(held.values())
         return np.frombuffer(verdicts, np.uint8), list(changed.values()), met
+
+    def _hold_new(self, rows: Rows, versions: list[bytes], lengths: NDArray[np.intp]) -> None:
+        """As `_hold`, for short versions."""
+        packed = np.zeros((len(rows), _ROW_WIDTH), np.int64)
+        packed[:, : rows.shape[1]] = rows
+        tails = packed.view(np.uint8)[:, _LENGTH_AT:]
+        tails[:, 0] = lengths
+        tails[:, 1:] = np.array(versions, f"S{_MOST_IN_ROW}").view(np.uint8).reshape(-1, _MOST_IN_ROW)
+        self._short_bytes += int(lengths.sum())
+        self._table.add(packed)
 
     def _hold(self, entries: Iterable[Entry]) -> None:
         rows = bytearray()
