@@ -10,6 +10,7 @@ from apache_beam.transforms.window import GlobalWindows
 from dedup_transforms.beam.runtime.graph_checks import (
     Discard,
     read_discard,
+    refuse_recurring_keys,
     refuse_repeated_results,
     require_kept,
 )
@@ -114,6 +115,8 @@ class WriteToSql(beam.PTransform):
             check_content(elements)
         if rows.order is None:
             refuse_repeated_results(elements)
+            if rows.settings.keys and rows.settings.rules.lifetime is None:
+                refuse_recurring_keys(elements, rows.settings.keys)
         if not elements.windowing.is_default():
             elements |= names.LEAVE_WINDOWS >> beam.WindowInto(GlobalWindows())
         outputs = self.Outputs(failed=elements | names.INSERT >> beam.ParDo(_Insert(self._writer)))

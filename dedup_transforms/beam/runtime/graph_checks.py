@@ -24,6 +24,7 @@ from dedup_transforms.beam.runtime.packing import PackFn
 from dedup_transforms.beam.runtime.unpacking import Outputs
 from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.core.micros import SECOND, show_duration
+from dedup_transforms.core.records.reading import KeyReader
 
 Discard = str | Sequence[str]
 _IsWritten = Callable[[beam.PCollection], bool]
@@ -147,6 +148,19 @@ def refuse_repeated_results(elements: beam.PCollection) -> None:
                 " once, or accumulate the results and give the sink an $order_by that rises with each",
                 step=step.full_label,
                 sink=current_label(elements),
+            )
+
+
+def refuse_recurring_keys(elements: beam.PCollection, keys: KeyReader) -> None:
+    """For a sink that keeps one row for each of these keys."""
+    for step in filter(_judges_anew, steps_before(elements, until=_judges_anew)):
+        judged = step.transform.fn.settings
+        if judged.rules.lifetime and (judged.keys.key, judged.keys.ignore) == (keys.key, keys.ignore):
+            raise SettingError(
+                "a transform before $sink lets a key come out again, and the table would keep only its first"
+                ' row: give the sink the same $event_time, and $lifetime="$span"',
+                sink=current_label(elements),
+                span=show_duration(judged.rules.lifetime),
             )
 
 

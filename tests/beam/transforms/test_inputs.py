@@ -184,6 +184,15 @@ def test_the_sink_refuses_that_content_too():
         beam.Pipeline() | beam.Create(["a"]) | beam.Map(Order) | WriteToSql("sqlite:///a.db", "t", CONTENT)
 
 
+@pytest.mark.parametrize(("settings", "span"), [({"lifetime": "1h"}, "1h"), ({"layout": "by_time"}, "1us")])
+def test_a_table_that_would_drop_a_recurring_key_is_refused(settings, span):
+    unique = (beam.Pipeline() | beam.Create([{}]) | DeduplicateEvents("id", "at", **settings)).unique
+    with pytest.raises(ValueError, match=f'lifetime="{span}"'):
+        unique | "Drops" >> WriteToSql("sqlite:///a.db", "t", "id")
+    unique | "Recurs" >> WriteToSql("sqlite:///a.db", "t", "id", event_time="at", lifetime=span)
+    unique | "Another key" >> WriteToSql("sqlite:///a.db", "t", ["id", "at"])
+
+
 def test_a_renamed_class_is_no_conflict_of_versions():
     both = beam.FlatMap(lambda key: [Order(key), BeamSchema_1(key)])
     assert set(FN_API.batch(both | KeepLatest("id", order_by="id"), ["1"])) == {"latest", "duplicates"}
