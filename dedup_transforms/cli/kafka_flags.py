@@ -7,6 +7,8 @@ from dedup_transforms.cli.options import add_keep_options, add_rule_options
 from dedup_transforms.cli.table_flags import add_table_options
 from dedup_transforms.core.errors import brief
 
+TIME_HELP: Final = "a Kafka timestamp, such as 2024-05-01T12:00:00Z, or a duration ago, such as 2h"
+
 # Python's Beam learns of these only from the job server, and drops a misspelt one with a mere warning.
 # A job that was meant to restore a savepoint would then start empty, so they are checked here.
 _FLINK_OPTIONS: Final = (

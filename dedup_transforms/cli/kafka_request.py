@@ -20,6 +20,7 @@ from dedup_transforms.kafka.records import value_of
 from dedup_transforms.sql.rows import BY_EVENT_TIME
 from dedup_transforms.sql.writer import SqlWriter
 
+ENDLESS: Final = "36500d"
 _SIDE_OUTPUTS: Final = ("late", "invalid", "conflicts", "duplicates", "superseded")
 _DISCARDABLE: Final = ("late", "invalid", "conflicts", "tombstones", "failed")
 _SINK_SETTINGS: Final = (
@@ -49,7 +50,10 @@ class Request:
         ]
 
 
-def read_request(args: argparse.Namespace, beam_args: Sequence[str]) -> Request:
+def read_request(args: argparse.Namespace, beam_args: Sequence[str], is_dry_run: bool = False) -> Request:
+    """A dry run's plan has no target, and by default a lateness that no record exceeds."""
+    if is_dry_run and args.allowed_lateness is None:
+        args.allowed_lateness = ENDLESS
     options = _runner_options(args, [*beam_args, *args.flink_args])
     if options and (args.http or args.log_format != "text"):
         flag = "--http" if args.http else "--log-format"
@@ -66,6 +70,8 @@ def read_request(args: argparse.Namespace, beam_args: Sequence[str]) -> Request:
         source = Source.from_settings(
             inputs, args.group_id or client.group_id, args.start_from, args.allow_lost_input
         )
+        if is_dry_run:
+            return Request(args, options, config, client, arguments, Plan(source, settings), None)
         topics, table = _output_topics(args, inputs, settings), _table(args, arguments)
         seen_since = settings.read_seen_since(args.seen_since, wall_clock())
     target = Target.of(

@@ -15,6 +15,8 @@ _PROGRAM: Final = "dedup-transforms"
 _COMMANDS: Final = {
     "files": "deduplicate files, or standard input",
     "kafka": "deduplicate Kafka topics, on Flink or in this process",
+    "audit": "check that the Kafka job lost and doubled nothing, or trace a key",
+    "recover": "deliver the Kafka job's late records whose keys never came out",
     "state": "look into a --state file, or let a key through again",
 }
 _EXAMPLES: Final = f"""examples:

@@ -23,15 +23,32 @@ _REMEDIES: Final = {
 }
 
 
-class ProgressBar:
-    """A bar on a terminal, once the run has proved long. A live stream's faults are told as they come."""
+class Bar:
+    """A bar on a terminal, once the run has proved long."""
+
+    def __init__(self, is_wanted: bool = True) -> None:
+        self._draws, self._drawn = is_wanted and sys.stderr.isatty(), False
+        self._next_draw = time.monotonic() + QUIET_SECONDS
+
+    def draw(self, done: str, share: float | None) -> None:
+        if self._draws and time.monotonic() >= self._next_draw:
+            self._next_draw, self._drawn = time.monotonic() + _REDRAW_SECONDS, True
+            bar = "" if share is None else f"[{'#' * int(share * _BAR_WIDTH):-<{_BAR_WIDTH}}] {share:4.0%}  "
+            line = (bar + done)[: shutil.get_terminal_size().columns - 1]
+            print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._drawn:
+            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+
+class ProgressBar(Bar):
+    """That of files. A live stream's faults are told as they come."""
 
     def __init__(self, job: Job) -> None:
         records_on_screen = job.output is None and sys.stdout.isatty()
-        self._draws = sys.stderr.isatty() and not records_on_screen
+        super().__init__(not records_on_screen)
         self._tells_invalid = job.is_live and (job.output or "invalid" in job.discard)
-        self._next_draw = time.monotonic() + QUIET_SECONDS
-        self._drawn = False
         self._told: set[str] = set()
 
     def __call__(self, tally: Tally, share: float | None) -> None:
@@ -39,16 +56,7 @@ class ProgressBar:
             self._told.add(reason)
             self.clear()
             say(f"warning: {tally.invalid[reason].place} is invalid: {tally.invalid[reason].message}")
-        if self._draws and time.monotonic() >= self._next_draw:
-            self._next_draw, self._drawn = time.monotonic() + _REDRAW_SECONDS, True
-            bar = "" if share is None else f"[{'#' * int(share * _BAR_WIDTH):-<{_BAR_WIDTH}}] {share:4.0%}  "
-            done = f"{tally.records:,} records" if tally.records else "reading"
-            line = (bar + done)[: shutil.get_terminal_size().columns - 1]
-            print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
-
-    def clear(self) -> None:
-        if self._drawn:
-            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+        self.draw(f"{tally.records:,} records" if tally.records else "reading", share)
 
 
 def print_summary(tally: Tally, settings: Settings) -> None:

@@ -178,10 +178,10 @@ def _find(contents: Contents, rows: Rows, args: argparse.Namespace) -> dict[str,
     return found
 
 
-def _meanings(word: str, kind: str | None, contents: Contents) -> list[Any]:
+def meanings_of(word: str, kind: str | None = None, read_float: Any = read_number) -> list[Any]:
+    """The keys that a word on the command line can stand for."""
     meanings: list[Any] = [] if kind == "json" else [word]
     if kind != "text":
-        read_float = float if Edition.of(contents.settings) is Edition.OLDER_ROUNDED else read_number
         try:
             meanings.append(json.loads(word, parse_float=read_float))
         except (ValueError, RecursionError):
@@ -191,6 +191,12 @@ def _meanings(word: str, kind: str | None, contents: Contents) -> list[Any]:
         for read in (UUID, date.fromisoformat, datetime.fromisoformat):  # as Parquet and Avro hold them
             with suppress(ValueError):
                 meanings.append(read(word))
+    return meanings
+
+
+def _meanings(word: str, kind: str | None, contents: Contents) -> list[Any]:
+    rounds = Edition.of(contents.settings) is Edition.OLDER_ROUNDED
+    meanings = meanings_of(word, kind, float if rounds else read_number)
     if contents.settings["--key"] == "CONTENT":
         ignored = literal_eval(contents.settings["--ignore"])
         meanings = [reduce(without, ignored, _as_columns(value, contents, ignored)) for value in meanings]

@@ -12,6 +12,7 @@ from cluster.processes import wait_for
 from cluster.traffic import Traffic
 from tests.flink.checker import check
 from tests.flink.steps import LATENESS, command, events, outputs, replace_task_manager
+from tests.kafka.proving import audit_faults
 
 SEED = int(os.environ.get("KILLS_SEED", 0))
 PER_SECOND = 500
@@ -95,5 +96,6 @@ def test_nothing_is_lost_or_doubled(flink, kafka, parallelisms, faults_at_each):
         received = traffic.received()
         print(f"\n{len(traffic.sent)} sent; out: {Counter(r.output for r in received)}; faults: {made}")
         check(traffic, LATENESS)
+        assert audit_faults(traffic, LATENESS) == {}
     emitted = {record.message.key for record in received if record.output == "unique"}
     assert emitted == {sent.message.key for sent in traffic.sent}

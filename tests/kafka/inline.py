@@ -14,6 +14,7 @@ from cluster.flink import ROOT
 from cluster.jobs import KAFKA_COMMAND
 from cluster.processes import HOST, PATIENCE, Process, free_port, wait_for
 from tests.flink.checker import faults
+from tests.kafka.proving import audit_faults
 
 LATENESS = 10
 RULES = ("--key=event_id", "--time=created_at", f"--allowed-lateness={LATENESS}")
@@ -123,7 +124,8 @@ def history_faults(traffic):
     print(f"\n{len(traffic.sent)} sent; out: {dict(Counter(r.output for r in received))}")
     emitted = {record.message.key for record in received if record.output == "unique"}
     never = {sent.message.key for sent in traffic.sent} - emitted
-    return faults(traffic.sent, received, LATENESS) | ({"never emitted": list(never)} if never else {})
+    found = faults(traffic.sent, received, LATENESS) | audit_faults(traffic, LATENESS)
+    return found | ({"never emitted": list(never)} if never else {})
 
 
 def kill_often(folder, traffic, kills, seed, program=KAFKA_COMMAND):

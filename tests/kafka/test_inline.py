@@ -31,7 +31,7 @@ def test_kills_under_load_lose_and_double_nothing(tmp_path, traffic, kills):
 
 def test_the_checker_fails_without_the_read_back(tmp_path, traffic):
     broken = ("-m", "tests.kafka.without_read_back", "kafka")
-    assert "emitted twice" in kill_often(tmp_path, traffic, kills=3, seed=0, program=broken)
+    assert {"emitted twice", "audit"} <= kill_often(tmp_path, traffic, kills=3, seed=0, program=broken).keys()
 
 
 def test_every_output_and_a_clean_end(start, kafka, traffic):

@@ -139,6 +139,12 @@ class Broker:
         """Past the last record, committed or not. With `stable`, before the first open transaction."""
         return {part: end.offset for part, end in self._offsets(partitions, _LATEST, stable).items()}
 
+    def offsets_at(self, partitions: Iterable[Partition], millis: int) -> Offsets:
+        """Of the first record with that timestamp or a later one, in the partitions that have any."""
+        with asking("list offsets"):
+            asked = self._list_offsets(partitions, OffsetSpec.for_timestamp(millis))
+            return {part: at for part, answer in asked.items() if (at := answer.result().offset) >= 0}
+
     def ends_with_epochs(self, partitions: Iterable[Partition]) -> dict[Partition, tuple[int, int]]:
         return {
             part: (end.offset, NO_EPOCH if end.leader_epoch is None else end.leader_epoch)

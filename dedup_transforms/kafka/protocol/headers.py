@@ -8,20 +8,24 @@ from dedup_transforms.kafka.client.batch import Header, Partition
 from dedup_transforms.kafka.protocol.position import ERA
 from dedup_transforms.kafka.protocol.reading import Problem
 
+SOURCE: Final = "dedup-source"
+HORIZON: Final = "dedup-horizon"
+MESSAGE: Final = "dedup-message"
+RECOVERED: Final = "dedup-recovered"
 _LONGEST: Final = 1000
 
 
 def source(partition: Partition, offset: int) -> Header:
-    return "dedup-source", f"{partition[0]}:{partition[1]}:{offset % ERA}".encode()
+    return SOURCE, f"{partition[0]}:{partition[1]}:{offset % ERA}".encode()
 
 
 def horizon(time: int) -> Header:
-    return "dedup-horizon", show_time(time).encode()
+    return HORIZON, show_time(time).encode()
 
 
 def reason(problem: Problem) -> list[Header]:
     message = problem.msg[:_LONGEST].encode(errors="replace")
-    return [("dedup-reason", problem.reason.encode()), ("dedup-message", message)]
+    return [("dedup-reason", problem.reason.encode()), (MESSAGE, message)]
 
 
 def match(key: object, held_time: int) -> list[Header]:
