@@ -7,6 +7,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from cluster.jobs import KAFKA_COMMAND, Job
@@ -37,11 +38,11 @@ def demo(folder: Path) -> None:
             print(f"{output:<11}{counts[output]:>6,}")
 
 
-def main() -> int:
+def main(show: Callable[[Path], None] = demo) -> int:
     folder = Path(tempfile.mkdtemp(prefix="dedup-demo-"))
     status = 0
     try:
-        demo(folder)
+        show(folder)
     except KeyboardInterrupt:
         print("Interrupted. All that the demo started is stopped.", file=sys.stderr)
         status = 130
