@@ -13,10 +13,14 @@ OLDEST_TESTS := tests/beam/transforms/test_conformance.py tests/beam/runtime/tes
 	tests/kafka/test_settings.py tests/kafka/test_command.py
 export PRISM ?= $(CACHE)/bin/prism
 
-.PHONY: run test test-oldest lint prism bench bench-kafka
+.PHONY: run kafka-demo test test-oldest lint prism bench bench-kafka
 
 run: $(ENV)
 	$(PYTHON) pipelines/payments.py
+
+# It needs a JDK (17), Maven and openssl.
+kafka-demo: $(ENV)
+	$(PYTHON) -m cluster.kafka_demo
 
 test: $(ENV)
 	$(PYTHON) -m pytest --numprocesses auto --ignore tests/flink -m "not long"
@@ -59,6 +63,7 @@ bench: $(ENV)
 	$(PYTHON) -m benchmarks.classes
 	$(PYTHON) -m benchmarks.similarity scaling
 	$(PYTHON) -m benchmarks.kafka
+	$(PYTHON) -m benchmarks.audit 2000000
 	$(PYTHON) -m benchmarks.flink
 
 bench-kafka: $(ENV)

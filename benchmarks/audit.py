@@ -29,7 +29,8 @@ def fill(kafka: Kafka, topic: str, count: int) -> None:
 def finish(name: str, process: subprocess.Popen, began: float, count: int) -> tuple[float, float]:
     usage = os.wait4(process.pid, 0)[2]
     wall, processor = count / (time.perf_counter() - began), count / (usage.ru_utime + usage.ru_stime)
-    print(f"  {name:6}{wall:9,.0f} a second, {processor:9,.0f} by processor time, {usage.ru_maxrss / 1024:5,.0f} MB")
+    peak = usage.ru_maxrss / 1024
+    print(f"  {name:6}{wall:9,.0f} a second, {processor:9,.0f} by processor time, {peak:5,.0f} MB")
     return wall, processor
 
 
@@ -53,12 +54,19 @@ def measure(kafka: Kafka, count: int) -> None:
     job.terminate()
     rates = finish("job", job, began, count)
 
-    began, audit = time.perf_counter(), subprocess.Popen([*program, "audit", "--json", *flags], stdout=subprocess.PIPE)
+    began, audit = (
+        time.perf_counter(),
+        subprocess.Popen([*program, "audit", "--json", *flags], stdout=subprocess.PIPE),
+    )
     report = json.load(audit.stdout)
-    wall, processor = (own / jobs for own, jobs in zip(finish("audit", audit, began, count), rates, strict=True))
+    wall, processor = (
+        own / jobs for own, jobs in zip(finish("audit", audit, began, count), rates, strict=True)
+    )
     if (report["status"], report["records"], report["pending"]) != (0, count, 0):
         sys.exit(f"The audit found: {report}")
-    print(f"  The audit has {wall:.0%} of the job's speed, and {processor:.0%} by processor time.", flush=True)
+    print(
+        f"  The audit has {wall:.0%} of the job's speed, and {processor:.0%} by processor time.", flush=True
+    )
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace, beam_args: Sequence[str]) -> int:
         try:
             recovery.run(writes=not args.only_counts)
         except Fenced:
-            raise Failure("another recover has started on these outputs, and does the rest") from None
+            raise Failure("another recover has started on these outputs, or a transaction expired") from None
     for line in _lines(recovery, plan, args.only_counts):
         say(line)
     return 0

@@ -140,10 +140,12 @@ class Broker:
         return {part: end.offset for part, end in self._offsets(partitions, _LATEST, stable).items()}
 
     def offsets_at(self, partitions: Iterable[Partition], millis: int) -> Offsets:
-        """Of the first record with that timestamp or a later one, in the partitions that have any."""
-        with asking("list offsets"):
-            asked = self._list_offsets(partitions, OffsetSpec.for_timestamp(millis))
-            return {part: at for part, answer in asked.items() if (at := answer.result().offset) >= 0}
+        """Of the first record with that timestamp or a later one, in the partitions that have any.
+
+        A consumer asks: the admin client gives the same answer for none as for a broker that is silent.
+        """
+        wanted = [TopicPartition(*part, millis) for part in partitions]
+        return self._ask_a_consumer("look a time up", "offsets_for_times", wanted)
 
     def ends_with_epochs(self, partitions: Iterable[Partition]) -> dict[Partition, tuple[int, int]]:
         return {
@@ -159,18 +161,9 @@ class Broker:
     def committed(self, group: str, partitions: Iterable[Partition]) -> Offsets:
         """A consumer asks: the admin client crashes the process if the group's coordinator isn't ready."""
         wanted = [TopicPartition(*part) for part in partitions]
-
-        def attempt() -> Offsets:
-            parts = consumer.committed(wanted, ATTEMPT_SECONDS)
-            for part in parts:
-                if part.error:
-                    raise KafkaException(part.error)
-            return {(part.topic, part.partition): part.offset for part in parts if part.offset >= 0}
-
-        with closing(
-            new_client(Consumer, consumer_settings(self._settings) | {"group.id": group})
-        ) as consumer:
-            return self._ask(f"list the offsets of the group {brief(group)}", attempt)
+        return self._ask_a_consumer(
+            f"list the offsets of the group {brief(group)}", "committed", wanted, group
+        )
 
     def commit(self, group: str, offsets: Offsets) -> None:
         """Doesn't wait. These offsets only lag behind if it fails."""
@@ -216,6 +209,18 @@ class Broker:
             return attempt()
 
         return patiently(what, polled, lambda: is_once or self._should_stop())
+
+    def _ask_a_consumer(self, what: str, call: str, wanted: list[TopicPartition], group: str = "") -> Offsets:
+        def attempt() -> Offsets:
+            parts = getattr(consumer, call)(wanted, ATTEMPT_SECONDS)
+            for part in parts:
+                if part.error:
+                    raise KafkaException(part.error)
+            return {(part.topic, part.partition): part.offset for part in parts if part.offset >= 0}
+
+        settings = consumer_settings(self._settings) | ({"group.id": group} if group else {})
+        with closing(new_client(Consumer, settings)) as consumer:
+            return self._ask(what, attempt)
 
     def _wait_for_leaders(self, topic: str, count: int) -> None:
         """They hear of their partitions a little later."""

@@ -120,7 +120,7 @@ class Recovery:
             config = {"cleanup.policy": "compact", "unclean.leader.election.enable": "false"}
             self._broker.create(self._state_topic, 1, config, self._progress.topic.replicas)
         topics = {*self._target.topics.values(), self._state_topic}
-        return self._broker.transactor(f"{self._target.transactional_id(0)}:recover", topics)
+        return self._broker.transactor(f"{self._target.transactional_id(0)}:recover", topics, squeezes=True)
 
     def _load(self, stable: bool) -> None:
         partitions = [(name, 0) for name in self._broker.topics([self._state_topic])]
@@ -167,8 +167,8 @@ class Recovery:
             for at, problem in reading.problems.items():
                 if (since := self._target.seen_since) is None or records.timestamps[at] * 1000 >= since:
                     raise JobError(
-                        f"{scanner.show(spots[at])} can't be read, so its key could come out again: {problem}."
-                        " If another program wrote it, give a --seen-since after its Kafka timestamp"
+                        f"{scanner.show(spots[at])} can't be read, so its key could come out again:"
+                        f" {problem}. If another program wrote it, give a later --seen-since"
                     )
             own = reading.rows[:, HIGH]
             ledger.apply(

@@ -13,13 +13,10 @@ from dedup_transforms.kafka.protocol import headers
 from dedup_transforms.kafka.protocol.position import ERA, kafka_offsets, lowest
 from dedup_transforms.kafka.prove.audit.checks import Way
 from dedup_transforms.kafka.prove.scanner import NOWHERE, Numbers, Progress, Scanner, restore_timestamp
+from dedup_transforms.kafka.records import TOPIC_HEADER
 
 ELSEWHERE: Final = -2
 """As a source: a topic that this job doesn't read."""
-_ADDED: Final = {
-    f"dedup-{name}"
-    for name in ("source", "horizon", "reason", "message", "key", "held-time", "timestamp", "recovered")
-}
 _encode: Final = msgspec.msgpack.Encoder().encode
 
 
@@ -70,12 +67,14 @@ class Topics:
     def identify(self, records: Columns) -> tuple[Numbers, Numbers, Numbers, list[int]]:
         """Each record's content, own timestamp and source, and the positions of those that were recovered.
 
-        The headers that the job adds are no part of the content.
+        The headers that the job adds are no part of the content, but for the one that is a part of the key.
         """
         own = Columns(records.keys, records.values, records.timestamps.copy(), records.headers.copy())
         sources, recovered = np.full(len(own), NOWHERE), []
         for at, found in enumerate(own.headers) if any(own.headers) else ():
-            if found and len(kept := [one for one in found if one[0] not in _ADDED]) < len(found):
+            if found and len(
+                kept := [one for one in found if one[0][:6] != "dedup-" or one[0] == TOPIC_HEADER]
+            ) < len(found):
                 restore_timestamp(own, at)
                 own.headers[at], added = kept or None, dict(found)
                 if source := added.get(headers.SOURCE):
