@@ -87,6 +87,7 @@ class Monitor:
         while not done.wait(_ASK_EVERY_SECONDS):
             now, ends = self._clock(), self._ask()
             if ends is None and not done.is_set():  # a change of leaders is no outage
+                self.lag = self.lag_seconds = None
                 ends = self._ask()
             if ends is None:
                 self.beat()  # the job gets its full time once the broker is back
