@@ -1,9 +1,26 @@
 import pytest
+from confluent_kafka import KafkaError, KafkaException
 
 from cluster.kafka import Kafka
 from cluster.processes import wait_for
 from dedup_transforms.kafka.client.broker import Broker
+from dedup_transforms.kafka.client.calls import asking, patiently
 from dedup_transforms.kafka.client.settings import ClientSettings
+from dedup_transforms.kafka.errors import Fenced
+
+
+def test_a_fence_that_the_client_has_wrapped_is_still_a_fence():
+    """A flush does so at times, in a replica that wakes from a freeze."""
+
+    def flush():
+        raise SystemError("returned a result with an exception set") from KafkaException(
+            KafkaError(KafkaError._FENCED)
+        )
+
+    with pytest.raises(Fenced):
+        patiently("commit", flush)
+    with pytest.raises(Fenced), asking("commit"):
+        flush()
 
 
 @pytest.mark.long

@@ -58,6 +58,7 @@ def test_kills_freezes_and_rolling_restarts_lose_and_double_nothing(start, traff
     def renew(old, how):
         old.stop(how)
         assert old.exit_code == (0 if how == signal.SIGTERM else -how), old.output()
+        assert "Traceback" not in old.output()
         replicas[replicas.index(old)] = new = start()
         return new
 

@@ -71,7 +71,8 @@ def patiently(
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:
-            return attempt()
+            with _unwrapping():
+                return attempt()
         except KafkaException as raised:
             error = raised.args[0]
         failure = explain(what, error)
@@ -84,9 +85,22 @@ def patiently(
 @contextmanager
 def asking(what: str) -> Iterator[None]:
     try:
-        yield
+        with _unwrapping():
+            yield
     except KafkaException as error:
         raise explain(what, error.args[0]) from None
+
+
+@contextmanager
+def _unwrapping() -> Iterator[None]:
+    """The client may log while its own error is pending, and Python then wraps that error."""
+    try:
+        yield
+    except SystemError as error:
+        cause: BaseException = error
+        while isinstance(cause, SystemError) and cause.__cause__:
+            cause = cause.__cause__
+        raise cause from None
 
 
 def explain(what: str, error: KafkaError) -> Exception:

@@ -102,7 +102,7 @@ class Transactor:
         self._is_open = False
 
     def close(self) -> None:
-        with suppress(KafkaException, JobError):
+        with suppress(KafkaException, JobError, SystemError):
             self._producer.purge()
             if self._is_open:  # or the outputs' readers wait until it expires
                 self._producer.abort_transaction(_ABORT_SECONDS)
