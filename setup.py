@@ -7,7 +7,7 @@ HERE = Path(__file__).parent
 MSK = ["aws-msk-iam-sasl-signer-python>=1.0.2"]
 POSTGRES = ["psycopg[binary]>=3.1"]
 REDIS = ["redis>=5"]
-REGISTRY = ["confluent-kafka[protobuf]"]
+REGISTRY = ["confluent-kafka[protobuf]>=2.16.2"]
 S3 = ["apache-beam[aws]"]
 YAML = ["apache-beam[yaml]"]
 
