@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from confluent_kafka import TopicPartition
+from confluent_kafka import Consumer, TopicPartition
 
 from benchmarks.kafka_data import fill_topics
 from benchmarks.workload import LATENESS_S
@@ -27,7 +27,6 @@ from cluster.jars import CACHE, program_jars
 from cluster.kafka import Kafka
 from cluster.processes import Process, java
 from cluster.registry import Registry
-from cluster.traffic import open_consumer
 from tests.released import checkout
 
 HERE = Path(__file__).parent
@@ -39,6 +38,7 @@ SIDES = {
     RELEASE: ("json", "--key=id"),
     "--kafka-key": ("json", "--kafka-key"),
     "a header": ("header", "--key-header=id"),
+    "a header, key in the value": ("header", "--key=id"),
     "a nested key": ("nested", "--key=meta.id"),
     "two fields": ("json", "--key=id --key=time"),
     "--compare": ("json", "--key=id --compare=payload"),
@@ -49,6 +49,7 @@ SIDES = {
     **dict.fromkeys(STREAMS, ("json", "")),
     QUIX: ("short", ""),
 }
+CHECKING = {"group.id": "unused", "enable.auto.commit": False, "fetch.queue.backoff.ms": 10}
 QUIX_RELEASE = "quixstreams==3.28.1"
 
 
@@ -99,7 +100,9 @@ def measure(side: str, kafka: Kafka, registry: Registry, count: int, ids: set[by
     kafka.create_topics({sink: 1})
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        out = stack.enter_context(contextlib.closing(open_consumer(kafka, [])))
+        out = stack.enter_context(
+            contextlib.closing(Consumer({"bootstrap.servers": kafka.address, **CHECKING}))
+        )
         stack.callback((job := start(side, kafka, registry, sink, folder)).stop)
 
         def reach(wanted: int) -> tuple[int, float, float]:
@@ -124,14 +127,14 @@ def measure(side: str, kafka: Kafka, registry: Registry, count: int, ids: set[by
 
 def report(results: dict[str, list[Result]]) -> None:
     medians = {side: Result(*map(statistics.median, zip(*own, strict=True))) for side, own in results.items()}
-    print(f"\nRecords a second (lowest to highest), and for each second of processor; the share of {TOP}")
+    print(
+        "\n| Side | Records a second | Of the first | By processor time | Peak memory |\n|---|--:|--:|--:|--:|"
+    )
     for side, own in medians.items():
-        spread = f"({min(results[side]).rate:,.0f} to {max(results[side]).rate:,.0f})"
+        rate = f"{round(own.rate, -3):,.0f}"
+        spread = " to ".join(f"{round(pick(results[side]).rate, -3):,.0f}" for pick in (min, max))
         wall, processor, _ = (a / b for a, b in zip(own, medians[TOP], strict=True))
-        print(
-            f"  {side:26}{own.rate:9,.0f} {spread:22}{wall:5.0%}"
-            f"{own.processor_rate:12,.0f}{processor:6.0%}{own.peak_mb:7,.0f} MB"
-        )
+        print(f"| {side} | {rate} ({spread}) | {wall:.0%} | {processor:.0%} | {own.peak_mb:,.0f} MB |")
 
 
 def main() -> None:

@@ -1,19 +1,14 @@
 """Quix Streams as a side of `benchmarks.kafka`. Its state goes by the Kafka key, so no value is parsed."""
 
 import sys
-from datetime import timedelta
 from typing import Any
 
 from quixstreams import Application
 
-from benchmarks.workload import LATENESS_S
-
-HELD = timedelta(seconds=LATENESS_S)
-
 
 def is_first(_: bytes, state: Any) -> bool:
     if is_new := not state.exists("seen"):
-        state.set_bytes("seen", b"1", ttl=HELD)
+        state.set_bytes("seen", b"1")  # for ever, since a time to live slows it
     return is_new
 
 

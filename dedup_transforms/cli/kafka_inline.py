@@ -1,5 +1,6 @@
 """Running the job in this process, as one of any number of replicas, until a signal ends it."""
 
+import gc
 import json
 import logging
 import signal
@@ -58,6 +59,7 @@ def run(request: Request) -> int:
             broker = _connect(request, stop)
             for note in request.notes():
                 tell(note)
+            gc.freeze()  # records' headers set off full collections, which need not search the modules
             _serve(request, broker, stop)
         except UsageError as error:
             if not is_json:
