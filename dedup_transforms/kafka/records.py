@@ -139,11 +139,14 @@ class KeyBesideValue:
 
     def read_batch(self, records: "Columns", fields: tuple[str, ...] | None) -> Parsed:
         columns = self._columns(records.keys, records.header)
-        if self.inner:
-            own = fields and tuple(name for name in fields if name not in columns)
-            return Beside(parse_batch(self.inner, records, own), len(records), columns)
-        problems = {at: tombstone() for at, value in enumerate(records.values) if value is None}
-        return Beside(None, len(records), {"value": records.values, **columns}, problems)
+        if self.inner is None:
+            problems = {at: tombstone() for at, value in enumerate(records.values) if value is None}
+            return Beside(None, len(records), {"value": records.values, **columns}, problems)
+        own = fields and tuple(name for name in fields if name not in columns)
+        parsed = parse_batch(self.inner, records, own)
+        unasked = Values.of_all(parsed).values if own == () else ()  # no column would show their faults
+        problems = {at: found for at, found in enumerate(unasked) if isinstance(found, BadRecord)}
+        return Beside(parsed, len(records), columns, problems)
 
     def _columns(self, keys: list[Any], header: Callable[[str], list[Any]]) -> dict[str, list[Any]]:
         def column(name: str) -> Any:

@@ -90,6 +90,7 @@ def test_a_list_of_plain_values_is_one_event():
 def test_a_function_of_ones_own():
     records, parse = columns([b"a|1", b"a", None], [b"k"] * 3), "--parse tests.kafka.values:split_fields"
     assert outcomes(f"{parse} --key id", records) == [b"sa", "unparseable", "tombstone"]
+    assert outcomes(f"{parse} --kafka-key", records) == [b"sk", "unparseable", "tombstone"]
     assert outcomes(f"{parse} --key id --kafka-key", records)[0] == encode_key(("k", "a"))
 
 
