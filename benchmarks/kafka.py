@@ -127,9 +127,8 @@ def measure(side: str, kafka: Kafka, registry: Registry, count: int, ids: set[by
 
 def report(results: dict[str, list[Result]]) -> None:
     medians = {side: Result(*map(statistics.median, zip(*own, strict=True))) for side, own in results.items()}
-    print(
-        "\n| Side | Records a second | Of the first | By processor time | Peak memory |\n|---|--:|--:|--:|--:|"
-    )
+    print("\n| Side | Records a second | Of the first | By processor time | Peak memory |")
+    print("|---|--:|--:|--:|--:|")
     for side, own in medians.items():
         rate = f"{round(own.rate, -3):,.0f}"
         spread = " to ".join(f"{round(pick(results[side]).rate, -3):,.0f}" for pick in (min, max))
