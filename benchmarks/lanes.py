@@ -94,11 +94,12 @@ def cost_of_a_record(cluster: Cluster, backlog: Backlog, parallelism: int) -> Co
 
 
 def slow_parse(cluster: Cluster, args: argparse.Namespace) -> None:
-    backlog, parse = fill(cluster, args.slow_records), "--parse=benchmarks.lanes_parse:waiting"
-    one = backlog_rate(cluster, JOB, *backlog, parse, *at(1))
+    backlogs = {parallelism: fill(cluster, args.slow_records * parallelism) for parallelism in (1, 4, 8)}
+    parse = "--parse=benchmarks.lanes_parse:waiting"
+    one = backlog_rate(cluster, JOB, *backlogs[1], parse, *at(1))
     print(f"  parallelism 1, with a parse that waits 0.5 ms: {one:,.0f} records a second")
     for parallelism, lanes, least in [(4, "auto", 3.2), (8, "auto", 5.5), (4, "1", 3)]:
-        rate = backlog_rate(cluster, JOB, *backlog, parse, *at(parallelism, lanes))
+        rate = backlog_rate(cluster, JOB, *backlogs[parallelism], parse, *at(parallelism, lanes))
         report(f"Parallelism {parallelism} with --lanes {lanes}, against 1", rate / one, "times", least)
 
 
@@ -142,7 +143,7 @@ MEASURES = {measure.__name__: measure for measure in (slow_parse, shares, proces
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=1_500_000)
-    parser.add_argument("--slow-records", type=int, default=200_000, help="for the parse that waits")
+    parser.add_argument("--slow-records", type=int, default=40_000, help="a subtask, for the waiting parse")
     parser.add_argument("--paced-seconds", type=int, default=30)
     parser.add_argument("--only", action="append", choices=MEASURES, help="repeat it for several")
     args = parser.parse_args()

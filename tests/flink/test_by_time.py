@@ -9,7 +9,8 @@ DAY = 86_400
 
 def test_a_month_of_keys_survives_a_crash_and_a_stop_and_goes_by_buckets(flink, traffic):
     def start(days, *flags):
-        return command(flink, traffic, "by_time", *flink.rocksdb_args, f"--allowed-lateness={days}d", *flags)
+        own = ["--lanes=2", f"--allowed-lateness={days}d", *flags]
+        return command(flink, traffic, "by_time", *flink.rocksdb_args, *own)
 
     month = [new_event(age=(days + 0.5) * DAY) for days in reversed(range(29)) for _ in range(3)]
     with start(30) as job:

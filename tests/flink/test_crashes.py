@@ -34,6 +34,7 @@ def write_past_a_checkpoint(job, postgres, traffic):
 def test_each_key_is_in_the_table_once(flink, kafka, postgres, traffic, layout, start):
     """Only Beam's connector replays what came out, and has the shards judge it again from a checkpoint."""
     flags = [*table_flags(postgres, traffic), f"--kafka-config={kafka.sasl_config}", ONLY_ON_REQUEST]
+    flags += ["--lanes=2"] * (start is command)
     with start(flink, traffic, layout, *flags, address=kafka.sasl_address) as job:
         early = traffic.send_events(100)
         job.wait_for("the first records came out", traffic.has_come_out)

@@ -43,7 +43,7 @@ def test_its_topics_carry_a_job_through_any_change(flink, traffic, releases, tmp
     with command(flink, traffic, "sharded", LONG, "--group-id=handover", "--parallelism=1") as job:
         carry_on(lambda messages: outputs(job, traffic, messages))
         savepoint = f"--savepoint_path={job.savepoint()}"
-    with command(flink, traffic, "per_key", LONG, "--shards=3") as job:
+    with command(flink, traffic, "per_key", LONG, "--shards=3", "--lanes=2") as job:
         carry_on(lambda messages: outputs(job, traffic, messages))
     with Inline(tmp_path, traffic, rules=["--key=event_id", "--time=created_at", LONG]) as inline:
         carry_on(inline.outputs)
@@ -93,7 +93,8 @@ def test_two_task_managers_and_a_broker_restart(flink, kafka, traffic):
 def test_further_steps_miss_nothing_that_was_committed_before_a_crash(flink, traffic, tmp_path):
     """The windows close only at the end, so their totals are written once."""
     panes, time = Panes(tmp_path), now_ms() - 300_000
-    with program(flink, traffic, "sharded", panes.flag, f"--checkpointing_interval={10**12}") as job:
+    flags = [panes.flag, "--lanes=2", f"--checkpointing_interval={10**12}"]
+    with program(flink, traffic, "sharded", *flags) as job:
         job.may_fail = True
         for has_checkpoint in (False, True):
             assert outputs(job, traffic, events_at(time)) == {"unique"}

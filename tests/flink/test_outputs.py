@@ -49,6 +49,7 @@ def test_every_output(flink, traffic, layout):
             as_time_passes(job, traffic, "keys went", lambda: sum(job.metrics("keys_forgotten")) >= sent)
             job.wait_for("all came out", traffic.has_come_out)
         assert job.failures() == []
+        assert job.client.output().count("2 readers and one lane") == 1
 
     check(traffic, LATENESS)
     reasons = {serial: dict(message.headers).get("dedup-reason") for _, serial, message in traffic.received()}
@@ -59,7 +60,7 @@ def test_every_output(flink, traffic, layout):
 def test_explain_can_be_turned_on_at_a_restore(flink, traffic):
     with command(flink, traffic, "sharded") as job:
         outputs(job, traffic, events(1) * 2)
-        flags = ["--explain", "--allowed-lateness=10m", f"--savepoint_path={job.savepoint()}"]
+        flags = ["--explain", "--lanes=2", "--allowed-lateness=10m", f"--savepoint_path={job.savepoint()}"]
     with command(flink, traffic, "sharded", *flags) as job:
         check_explanation(lambda messages: outputs(job, traffic, messages), traffic)
 

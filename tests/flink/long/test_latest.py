@@ -107,7 +107,7 @@ def test_the_command_remembers_versions_through_a_crash(flink, traffic):
         return [Message(None, json.dumps(value).encode(), start) for value in values]
 
     flags = ["--keep=latest", "--order-by=v", f"--superseded-topic={traffic.topic_of('superseded')}"]
-    with command(flink, traffic, "sharded", *flags, "--allowed-lateness=1h") as job:
+    with command(flink, traffic, "sharded", *flags, "--lanes=2", "--allowed-lateness=1h") as job:
         assert outputs(job, traffic, version(9)) == {"unique"}
         assert outputs(job, traffic, version(10)) == {"unique"}
         job.wait_for_checkpoint()

@@ -59,7 +59,7 @@ def test_rows_stay_a_lifetime_apart_through_a_crash(flink, postgres, traffic, la
         times = [(key, start + 50 * beat) for beat in range(20) for key in range(50)]
         return [Message(None, json.dumps({"event_id": k, "created_at": at}).encode(), at) for k, at in times]
 
-    flags = ["--lifetime=0.2s", "--allowed-lateness=10m", "--checkpointing_interval=5000"]
+    flags = ["--lifetime=0.2s", "--lanes=2", "--allowed-lateness=10m", "--checkpointing_interval=5000"]
     with command(flink, traffic, layout, *flags, *table_flags(postgres, traffic)) as job:
         outputs(job, traffic, beats(now_ms() - 2000))
         job.wait_for_checkpoint()
