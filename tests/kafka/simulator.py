@@ -92,7 +92,7 @@ class Kafka:
     def cursor(self):
         return Cursor(self)
 
-    def transactor(self, name, topics):
+    def transactor(self, name, topics, squeezes=False):
         self.on_call()
         if earlier := self.writers.get(name):
             earlier.fence()

@@ -9,7 +9,8 @@ It first reads only what the period needs. Before it calls a record lost, it rea
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
+from itertools import product
 from typing import Final
 
 import numpy as np
@@ -74,10 +75,7 @@ class Audit:
     def run(self) -> Report:
         topics, on_progress = self._topics, self._scanner.on_progress
         with closing(Spool(self._row)) as by_key:
-            with ExitStack() as stack:
-                inputs, outputs = (
-                    stack.enter_context(closing(Spool(row))) for row in (self._row, _OUTPUT_ROW)
-                )
+            with closing(Spool(self._row)) as inputs, closing(Spool(_OUTPUT_ROW)) as outputs:
                 for name, ends in topics.ends.items():
                     for chunk in self._read(self._starts[name], ends):
                         if name in topics.inputs:
@@ -162,46 +160,33 @@ class Audit:
 
     def _pair(self, inputs: Table, outputs: Table) -> Table:
         """Gives each input the ways of its topic, or else the dropped ones that it could have taken."""
-        topics, could = self._topics, inputs["ways"]
-        is_reached = self._scanner.are_below(inputs["spot"], topics.reached)
-        if not is_reached.all():  # of two that are the same, the one that was reached comes first
-            inputs = inputs.take((~is_reached).argsort(kind="stable"))
-            could = inputs["ways"]
+        topics = self._topics
+        if not (is_reached := self._scanner.are_below(inputs["spot"], topics.reached)).all():
+            inputs = inputs.take((~is_reached).argsort(kind="stable"))  # the first to be paired
+        could, outs, has_source = inputs["ways"], inputs["out"], outputs["spot"] != NOWHERE
         by_spot = inputs["content"] + inputs["spot"] * _ODD
         by_stamp = inputs["content"] + inputs["stamp"] * (_ODD * topics.keep_stamps)
-        has_source = outputs["spot"] != NOWHERE
-        labels = (
-            outputs["content"]
-            + np.where(has_source, outputs["spot"], outputs["stamp"] * topics.keep_stamps) * _ODD
-        )
+        marks = np.where(has_source, outputs["spot"], outputs["stamp"] * topics.keep_stamps)
+        labels = outputs["content"] + marks * _ODD
         # A row that the table refused is in the invalid topic as well as in the unique one.
         is_echo = (outputs["ways"] & Way.INVALID != 0) & topics.has_table
         is_recovered = (outputs["ways"] & RECOVERED != 0) & ~is_echo
-        ways = could & (topics.dropped | NO_KEY) | Way.INVALID * (could & _TOMBSTONE != 0)
+        ways = could & topics.dropped | Way.INVALID * (could & _TOMBSTONE != 0)
 
-        for are_echoes in (False, True):
-            for chosen, offered in ((has_source, by_spot), (~has_source, by_stamp)):
-                own = np.flatnonzero(chosen & (is_echo == are_echoes) & ~is_recovered)
-                if not len(own):
-                    continue
-                free = np.flatnonzero((inputs["out"] == NOWHERE) | are_echoes)
-                found = pair(labels[own], offered[free])
-                self._left_over(
-                    outputs[own[found == NOWHERE]], labels[own[found == NOWHERE]], offered, inputs["spot"]
-                )
-                own, taken = own[found != NOWHERE], free[found[found != NOWHERE]]
-                if are_echoes:
-                    fits = (inputs["out"][taken] == NOWHERE) & (could[taken] & outputs["ways"][own] != 0)
-                    own, taken = own[fits], taken[fits]
-                inputs["out"][taken], ways[taken] = (
-                    outputs["out"][own],
-                    outputs["ways"][own] | could[taken] & NO_KEY,
-                )
+        for are_echoes, (chosen, offered) in product(
+            (False, True), [(has_source, by_spot), (~has_source, by_stamp)]
+        ):
+            if len(own := np.flatnonzero(chosen & (is_echo == are_echoes) & ~is_recovered)):
+                free = np.flatnonzero((outs == NOWHERE) | are_echoes)
+                found = np.r_[free, NOWHERE][pair(labels[own], offered[free])]
+                extra, fits = own[found == NOWHERE], np.r_[outs, 0][found] == NOWHERE
+                self._left_over(outputs[extra], labels[extra], offered, inputs["spot"])
+                outs[found[fits]], ways[found[fits]] = outputs["out"][own[fits]], outputs["ways"][own[fits]]
         if is_recovered.any():
             late, own = outputs["ways"] & Way.LATE != 0, np.flatnonzero(is_recovered)
-            own = own[pair(labels[own], labels[late]) == NOWHERE]
-            self._left_over(outputs[own], labels[own], labels[late], outputs["out"][late])
-        inputs["ways"] = ways | EMITTED * ((ways == Way.UNIQUE) & (not self._is_whole))
+            extra = own[pair(labels[own], labels[late]) == NOWHERE]
+            self._left_over(outputs[extra], labels[extra], labels[late], outputs["out"][late])
+        inputs["ways"] = ways | could & NO_KEY | EMITTED * ((ways == Way.UNIQUE) & (not self._is_whole))
         return inputs
 
     def _left_over(self, outputs: Table, labels: Numbers, offered: Numbers, spots: Numbers) -> None:
@@ -213,74 +198,62 @@ class Audit:
             has_twin, topics = twins != NOWHERE, self._topics
             self.report.add("doubled", "it is a second output for", outputs["out"][has_twin], twins[has_twin])
             cut = max(topics.cuts[name] for name in topics.inputs)
-            self._blame(
-                "foreign", "no input record is like it", outputs["out"], ~has_twin, outputs["stamp"], cut
-            )
+            foreign = outputs[~has_twin]
+            self._blame("foreign", "no input record is like it", foreign["out"], foreign["stamp"], cut)
 
     def _check_keys(self, rows: Table) -> None:
-        topics, report, ways = self._topics, self.report, rows["ways"]
-        could, originals, earliest = (
-            np.zeros(len(rows), np.int64),
-            np.full(len(rows), NOWHERE),
-            rows["stamp"].copy(),
-        )
+        report, ways, earliest = self.report, rows["ways"], rows["stamp"].copy()
+        could, originals = np.zeros(len(rows), np.int64), np.full(len(rows), NOWHERE)
         is_emitted, in_period = ways & EMITTED != 0, self._in_period(rows["stamp"])
         if len(near := np.flatnonzero(_are_on_time(rows) & have_company(rows["high"]))):
-            could[near], originals[near], earliest[near] = find_originals(
-                rows[near], is_emitted[near], self._settings
-            )
-            seconds, firsts = find_doubles(rows[near[is_emitted[near]]], self._settings)
-            counted = self._in_period(seconds["stamp"]) | self._in_period(firsts["stamp"])
-            is_exact = (seconds["time"] == firsts["time"]) | self._settings.keeps_latest
-            exact = (
-                "its key came out before" + ", in this version or a higher one" * self._settings.keeps_latest
-            )
-            for chosen, why in ((is_exact, exact), (~is_exact, "its key came out before, with another time")):
-                report.add(
-                    "doubled", f"{why}, at", seconds["out"][chosen & counted], firsts["out"][chosen & counted]
-                )
+            found = find_originals(rows[near], is_emitted[near], self._settings)
+            could[near], originals[near], earliest[near] = found
+            self._blame_doubles(*find_doubles(rows[near[is_emitted[near]]], self._settings))
 
         is_input, is_missing = ways & FROM_OUTPUT == 0, rows["out"] == NOWHERE
         is_reached = ~is_input
-        is_reached[is_input] = self._scanner.are_below(rows["spot"][is_input], topics.reached)
+        is_reached[is_input] = self._scanner.are_below(rows["spot"][is_input], self._topics.reached)
         # A repeat that is in a topic needs only some original. A dropped one needs one of its own kind.
         could = np.where(is_missing | (could == 0), could, Way.REPEATS)
         taken = ways & (could | Way.UNIQUE | Way.LATE | Way.INVALID)
-        taken &= -taken
+        taken &= -taken  # the first of them
         self._note(rows, taken, originals, is_reached)
         counted = in_period & is_input
         report.records += int(counted.sum())
         report.counts["pending"] += int((counted & ~is_reached).sum())
         report.counts["recovered"] += int((in_period & is_emitted & (ways & RECOVERED != 0)).sum())
-        for name in ("unique", "duplicates", "conflicts", "superseded", "late", "invalid"):
-            own = counted & is_reached & (taken == Way[name.upper()])
-            report.counts[name] += int(own.sum())
-            report.without_topic[name] += int((own & is_missing).sum())
+        for output in self._settings.verdicts:
+            own = counted & is_reached & (taken == Way[output.name])
+            report.counts[output.output] += int(own.sum())
+            report.without_topic[output.output] += int((own & is_missing).sum())
+        is_lost = in_period & is_reached & (taken == 0)
+        self._blame_losses(rows[is_lost], earliest[is_lost])
 
-        if (is_lost := in_period & is_reached & (taken == 0)).any():
-            spots = np.where(is_input, rows["spot"], rows["out"])
-            is_early = is_lost & is_missing & self._scanner.are_below(spots, topics.began)
-            report.add(
-                UNCERTAIN,
-                "it is from before the place where the job began",
-                spots[is_early],
-                rows["out"][is_early],
-            )
-            cut = max(topics.cuts[topics.unique], *map(topics.expired, topics.ways))
-            since = (
-                np.minimum(earliest, np.where(ways & NO_KEY, earliest, rows["time"])).clip(0) - self._margin
-            )
-            self._blame("lost", "it is in no output", spots, is_lost & is_missing & ~is_early, since, cut)
-            self._blame(
-                "lost", "it was held back, and has no original", spots, is_lost & ~is_missing, since, cut
-            )
+    def _blame_doubles(self, seconds: Table, firsts: Table) -> None:
+        counted = self._in_period(seconds["stamp"]) | self._in_period(firsts["stamp"])
+        is_latest = self._settings.keeps_latest
+        is_exact = (seconds["time"] == firsts["time"]) | is_latest
+        exact = ", in this version or a higher one," if is_latest else ","
+        for chosen, how in ((counted & is_exact, exact), (counted & ~is_exact, ", with another time,")):
+            why = f"its key came out before{how} at"
+            self.report.add("doubled", why, seconds["out"][chosen], firsts["out"][chosen])
 
-    def _blame(self, kind: str, why: str, spots: Numbers, chosen: Mask, stamps: Numbers, cut: int) -> None:
+    def _blame_losses(self, rows: Table, earliest: Numbers) -> None:
+        topics, is_missing = self._topics, rows["out"] == NOWHERE
+        spots = np.where(rows["ways"] & FROM_OUTPUT, rows["out"], rows["spot"])
+        is_early = is_missing & self._scanner.are_below(spots, topics.began)
+        self.report.add(UNCERTAIN, "it is from before the place where the job began", spots[is_early])
+        cut = max(topics.cuts[topics.unique], *map(topics.expired, topics.ways))
+        earliest = np.where(rows["ways"] & NO_KEY, earliest, np.minimum(earliest, rows["time"])).clip(0)
+        reasons = {"it is in no output": is_missing & ~is_early, "it has no original": ~is_missing}
+        for why, chosen in reasons.items():
+            self._blame("lost", why, spots[chosen], earliest[chosen] - self._margin, cut)
+
+    def _blame(self, kind: str, why: str, spots: Numbers, stamps: Numbers, cut: int) -> None:
         """What would clear a record may have been deleted, if its timestamp is not after the cut."""
         is_sure = ((stamps > cut) | (cut == NEVER)) & (not self._topics.was_reset)
-        nowhere = np.full(len(spots), NOWHERE)
-        self.report.add(kind, why, spots[chosen & is_sure], nowhere)
-        self.report.add(UNCERTAIN, f"{why}, but records have been deleted", spots[chosen & ~is_sure], nowhere)
+        self.report.add(kind, why, spots[is_sure])
+        self.report.add(UNCERTAIN, f"{why}, but records have been deleted", spots[~is_sure])
 
     def _note(self, rows: Table, taken: Numbers, originals: Numbers, is_reached: Mask) -> None:
         """Told of each row's output, which is 0 if it has none."""

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
-from dedup_transforms.kafka.prove.scanner import Numbers
+from dedup_transforms.kafka.prove.scanner import NOWHERE, Numbers
 
 FAULTS: Final = ("lost", "doubled", "foreign")
 UNCERTAIN: Final = "uncertain"
@@ -36,8 +36,11 @@ class Report:
             return 1
         return 2 if self.doubts or self.counts[UNCERTAIN] else 0
 
-    def add(self, kind: str, why: str, spots: Numbers, others: Numbers) -> None:
+    def add(self, kind: str, why: str, spots: Numbers, others: Numbers | None = None) -> None:
         """It lists those with the lowest offsets."""
         self.counts[kind] += len(spots)
-        found = [Finding(int(spots[at]), why, int(others[at])) for at in spots.argsort()[:MOST_LISTED]]
+        listed = spots.argsort()[:MOST_LISTED]
+        found = [
+            Finding(int(spots[at]), why, NOWHERE if others is None else int(others[at])) for at in listed
+        ]
         self.findings[kind] = sorted(self.findings[kind] + found)[:MOST_LISTED]

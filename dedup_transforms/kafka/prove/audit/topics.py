@@ -3,9 +3,7 @@
 from collections import defaultdict
 from typing import Final
 
-import msgspec
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from dedup_transforms.core.micros import NEVER
 from dedup_transforms.kafka.client.batch import Columns, Offsets, Partition
@@ -17,7 +15,6 @@ from dedup_transforms.kafka.records import TOPIC_HEADER
 
 ELSEWHERE: Final = -2
 """As a source: a topic that this job doesn't read."""
-_encode: Final = msgspec.msgpack.Encoder().encode
 
 
 class Topics:
@@ -61,7 +58,7 @@ class Topics:
 
     def expired(self, topic: str) -> int:
         """As `cuts`, if it was retention that deleted them. A quiet topic would seem cut lately."""
-        millis, size = (int(self._configs[topic][f"retention.{unit}"]) for unit in ("ms", "bytes"))
+        millis, size = (int(self._configs[topic].get(f"retention.{unit}") or -1) for unit in ("ms", "bytes"))
         return min(self.cuts[topic], self.now - millis * 1000) if millis >= 0 > size else self.cuts[topic]
 
     def identify(self, records: Columns) -> tuple[Numbers, Numbers, Numbers, list[int]]:
@@ -83,8 +80,8 @@ class Topics:
                     sources[at] = self._origins[partition] + int(offset) if is_known else ELSEWHERE
                 if (added.get(headers.RECOVERED) or b"").startswith(self._late):
                     recovered.append(at)
-        encoded = map(_encode, zip(own.keys, own.values, own.headers, strict=True))
-        contents = np.fromiter(map(xxh3_64_intdigest, encoded), np.uint64, len(own)).view(np.int64)
+        others = [tuple(found) if found else () for found in own.headers]
+        contents = np.fromiter(map(hash, zip(own.keys, own.values, others, strict=True)), np.int64, len(own))
         return contents, own.stamps(), sources, recovered
 
     def _first_left(self, ends: Offsets) -> int:
