@@ -23,6 +23,7 @@ _PRODUCER = {
     "compression.type": "lz4",
     "message.max.bytes": 8 << 20,
     "log_level": 3,
+    "socket.timeout.ms": 10_000,  # how long a frozen broker is waited for
 }
 
 
@@ -198,6 +199,7 @@ def open_consumer(kafka: Kafka, topics: Iterable[str]) -> Any:
         "group.id": "unused",
         "enable.auto.commit": False,
         "fetch.wait.max.ms": 100,
+        "socket.timeout.ms": 10_000,
         "isolation.level": "read_committed",
     }
     consumer = Consumer({"bootstrap.servers": kafka.address, **settings})

@@ -56,9 +56,7 @@ def job(kafka, run):
     """Whatever the test does to the brokers, it never exits and its history is exact."""
     heal(kafka)
     with contextlib.closing(Traffic(kafka, partitions=3)) as traffic:
-        job = run(
-            traffic, f"--group-id={traffic.topic}", config={"client.id": "with its own session timeout"}
-        )
+        job = run(traffic, f"--group-id={traffic.topic}", config={"session.timeout.ms": 8000})
         job.outputs(events())
         yield job
         job.wait_for("all came out", traffic.has_come_out)
