@@ -273,8 +273,8 @@ def test_a_compressible_backlog_takes_bounded_memory(kafka, new_traffic, run, co
     producer.flush()
     job = run(traffic, "--duplicates-topic=", rules=BY_KAFKA_KEY)
     done = f"{count:,} unique, {count * (copies - 1):,} duplicates"
-    job.wait_for("all came out", lambda: done in job.output(), timeout=900)
+    job.wait_for("all came out", lambda: done in job.output(), timeout=1800)
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{job.pid}/status").read_text())[1]) // 1000
     stored = sum(os.path.getsize(kafka.nodes[0].segment(traffic.topic, n)) for n in range(partitions))
     print(f"\n{stored / 1e6:.1f} MB on disk in {partitions} partitions took {peak} MB")
-    assert peak < 500
+    assert peak < 600

@@ -64,11 +64,16 @@ def job(kafka, run):
         assert history_faults(traffic) == {}
 
 
-def goes_on(job, after):
+def goes_on(kafka, job, after):
     began, sent = time.monotonic(), len(job.traffic.sent)
     job.wait_for("more was sent", lambda: len(job.traffic.sent) > sent + 100)
     job.wait_for("it came out", lambda: job.traffic.has_come_out(range(sent + 100)))
     print(f"\n{after}: {time.monotonic() - began:.0f} s, {job.output().count('Started, with')} starts so far")
+    parts = [(job.traffic.topic, number) for number in range(3)]
+    broker = Broker(ClientSettings(kafka.address))
+    job.wait_for(
+        "the group's offsets", lambda: sum(broker.committed(job.traffic.topic, parts).values()) > sent
+    )
 
 
 def test_a_leader_leaves_and_the_coordinator_freezes(kafka, job):
@@ -76,12 +81,12 @@ def test_a_leader_leaves_and_the_coordinator_freezes(kafka, job):
     before = broker.ends([unique])
     with job.traffic.load(per_second=200):
         leader(kafka, unique[0]).stop(signal.SIGTERM)
-        goes_on(job, "a leader left")
+        goes_on(kafka, job, "a leader left")
         assert broker.ends([unique])[unique] > before[unique]
         heal(kafka)
         (coordinator := leader(kafka, COORDINATOR)).process.send_signal(signal.SIGSTOP)
         try:
-            goes_on(job, "the coordinator froze")
+            goes_on(kafka, job, "the coordinator froze")
         finally:
             coordinator.process.send_signal(signal.SIGCONT)
 
@@ -98,7 +103,7 @@ def test_leaders_and_the_coordinator_are_killed(kafka, job):
             "__consumer_offsets",
         ):
             leader(kafka, topic).stop()
-            goes_on(job, f"the leader of {topic} was killed")
+            goes_on(kafka, job, f"the leader of {topic} was killed")
             heal(kafka)
 
 
@@ -107,7 +112,7 @@ def test_a_rolling_restart_rebuilds_nothing(kafka, job):
     with job.traffic.load(per_second=200):
         for node in kafka.nodes:
             node.stop(signal.SIGTERM)
-            goes_on(job, f"broker {node.number} left")
+            goes_on(kafka, job, f"broker {node.number} left")
             heal(kafka)
     assert job.output().count("Started, with") == 1
 

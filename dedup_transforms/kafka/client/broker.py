@@ -8,7 +8,6 @@ from typing import Any, Final, NamedTuple
 
 from confluent_kafka import (
     Consumer,
-    ConsumerGroupTopicPartitions,
     IsolationLevel,
     KafkaError,
     KafkaException,
@@ -29,7 +28,6 @@ from dedup_transforms.core.errors import brief
 from dedup_transforms.kafka.client.batch import NO_EPOCH, Fetch, Offsets, Partition
 from dedup_transforms.kafka.client.calls import (
     ATTEMPT_SECONDS,
-    CLIENT_LOGGER,
     PATIENCE_SECONDS,
     Result,
     new_client,
@@ -39,7 +37,7 @@ from dedup_transforms.kafka.client.cursor import Cursor, consumer_settings
 from dedup_transforms.kafka.client.settings import ClientSettings
 from dedup_transforms.kafka.client.transactor import Transactor, producer_settings
 from dedup_transforms.kafka.errors import Interrupted, JobError
-from dedup_transforms.log import LOGGER
+from dedup_transforms.log import LOGGER, warn
 
 _EARLIEST: Final = OffsetSpec.earliest()  # type: ignore[no-untyped-call]
 _LATEST: Final = OffsetSpec.latest()  # type: ignore[no-untyped-call]
@@ -68,6 +66,7 @@ class Broker:
     def __init__(self, settings: ClientSettings, should_stop: Callable[[], bool] = lambda: False) -> None:
         self._settings, self._should_stop = settings, should_stop
         self._admin = new_client(AdminClient, settings.admin())
+        self._groups: dict[str, Consumer] = {}
 
     def topics(self, names: Sequence[str], timeout: float | None = None) -> dict[str, Topic]:
         """Leaves out those that don't exist. With a `timeout`, it asks only once."""
@@ -159,22 +158,23 @@ class Broker:
         return {part: answer.result().offset for part, answer in asked.items() if not _failure(answer)}
 
     def committed(self, group: str, partitions: Iterable[Partition]) -> Offsets:
-        """A consumer asks: the admin client crashes the process if the group's coordinator isn't ready."""
         wanted = [TopicPartition(*part) for part in partitions]
-        return self._ask_a_consumer(
-            f"list the offsets of the group {brief(group)}", "committed", wanted, group
-        )
+
+        def attempt() -> Offsets:
+            parts = self._consumer_of(group).committed(wanted, ATTEMPT_SECONDS)
+            for part in parts:
+                if part.error:
+                    raise KafkaException(part.error)
+            return {(part.topic, part.partition): part.offset for part in parts if part.offset >= 0}
+
+        return self._ask(f"list the offsets of the group {brief(group)}", attempt)
 
     def commit(self, group: str, offsets: Offsets) -> None:
         """Doesn't wait. These offsets only lag behind if it fails."""
-
-        def report(answer: Future[Any]) -> None:
-            if error := answer.exception():
-                CLIENT_LOGGER.warning("The offsets could not be committed to the group: %s", error)
-
-        places = [TopicPartition(*partition, offset) for partition, offset in offsets.items()]
-        request = [ConsumerGroupTopicPartitions(group, places)]
-        self._admin.alter_consumer_group_offsets(request)[group].add_done_callback(report)
+        consumer = self._consumer_of(group)
+        consumer.poll(0)
+        if places := [TopicPartition(*partition, offset) for partition, offset in offsets.items()]:
+            consumer.commit(offsets=places, asynchronous=True)
 
     def cuts(self, places: Mapping[Partition, tuple[int, int]]) -> Offsets:
         """Of the logs that once reached these offsets under these epochs, where those were cut that were."""
@@ -221,6 +221,13 @@ class Broker:
         settings = consumer_settings(self._settings) | ({"group.id": group} if group else {})
         with closing(new_client(Consumer, settings)) as consumer:
             return self._ask(what, attempt)
+
+    def _consumer_of(self, group: str) -> Consumer:
+        """It never joins. The admin client crashes on a new coordinator, and clings to a frozen one."""
+        if group not in self._groups:
+            own = {"group.id": group, "on_commit": _report_commit}
+            self._groups[group] = new_client(Consumer, consumer_settings(self._settings) | own)
+        return self._groups[group]
 
     def _wait_for_leaders(self, topic: str, count: int) -> None:
         """They hear of their partitions a little later."""
@@ -284,6 +291,11 @@ def scan(broker: Broker, starts: Offsets, ends: Offsets) -> Iterator[Fetch]:
             for partition in done:
                 del left[partition]
             yield fetch
+
+
+def _report_commit(error: KafkaError | None, places: list[TopicPartition]) -> None:
+    if error := error or next((place.error for place in places if place.error), None):
+        warn("group", "The offsets could not be committed to the group: %s", error.str())
 
 
 def _failure(listed: Future[Any]) -> BaseException | None:
