@@ -34,6 +34,8 @@ from dedup_transforms.kafka.protocol.plan import Plan, Routing, Source, Target
 from dedup_transforms.kafka.protocol.writer import Fence
 from tests.flink.checker import check
 from tests.flink.steps import events
+from tests.kafka import proving
+from tests.kafka.conftest import PATIENT
 from tests.kafka.inline import LATENESS
 from tests.kafka.test_settings import OAUTH
 
@@ -195,6 +197,27 @@ def test_the_manual_s_acls_are_enough_for_lanes(kafka, traffic):
         plan = open_lanes(broker, traffic, lanes)
     fence = Fence(broker, plan, 2)
     fence.commit(fence.last.next())
+
+
+def test_the_manual_s_acls_are_enough_beside_the_job(kafka, traffic, run, tmp_path):
+    (file := tmp_path / "limited").write_text(
+        "".join(f"{name}={own}\n" for name, own in limited(kafka).items())
+    )
+    flags = *traffic.flags(kafka.sasl_address), *PATIENT, f"--kafka-config={file}"
+    job = run(traffic)
+    for partition in range(2):
+        job.outputs(events(), partition=partition)
+    assert job.outputs(events(1, age=86_400)) == {"late"}
+    job.stop()
+    for command, uses in [
+        (["kafka", "--dry-run"], ["`--dry-run` or `audit`"]),
+        (["audit"], ["`audit`"]),
+        (["recover"], ["Every job", "`recover`"]),
+    ]:
+        allow(kafka, traffic, *uses)
+        done = proving.run(*command, *flags)
+        assert done.status == 0, done.err
+    assert "1 recovered" in done.err
 
 
 def test_a_refusal_in_a_large_batch_has_the_brokers_reason(kafka, traffic):

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, Final, NamedTuple
 
 from confluent_kafka import (
@@ -33,7 +34,7 @@ from dedup_transforms.kafka.client.calls import (
     new_client,
     patiently,
 )
-from dedup_transforms.kafka.client.cursor import Cursor, consumer_settings
+from dedup_transforms.kafka.client.cursor import UNUSED_GROUP, Cursor, consumer_settings
 from dedup_transforms.kafka.client.settings import ClientSettings
 from dedup_transforms.kafka.client.transactor import Transactor, producer_settings
 from dedup_transforms.kafka.errors import Interrupted, JobError
@@ -84,22 +85,15 @@ class Broker:
 
     def config(self, topic: str) -> dict[str, str]:
         resource = ConfigResource(ConfigResource.Type.TOPIC, topic)
-        entries = self._ask(
-            f"describe the settings of {brief(topic)}",
-            lambda: self._admin.describe_configs([resource], request_timeout=ATTEMPT_SECONDS)[
-                resource
-            ].result(),
-        )
+        describe = partial(self._admin.describe_configs, [resource], request_timeout=ATTEMPT_SECONDS)
+        entries = self._ask(f"describe the settings of {brief(topic)}", lambda: describe()[resource].result())
         return {name: entry.value for name, entry in entries.items()}
 
     def configure(self, topic: str, config: Mapping[str, str]) -> None:
         entries = [ConfigEntry(*item, incremental_operation=AlterConfigOpType.SET) for item in config.items()]
         resource = ConfigResource(ConfigResource.Type.TOPIC, topic, incremental_configs=entries)
-        alter = self._admin.incremental_alter_configs
-        self._ask(
-            f"change the settings of {brief(topic)}",
-            lambda: alter([resource], request_timeout=ATTEMPT_SECONDS)[resource].result(),
-        )
+        alter = partial(self._admin.incremental_alter_configs, [resource], request_timeout=ATTEMPT_SECONDS)
+        self._ask(f"change the settings of {brief(topic)}", lambda: alter()[resource].result())
 
     def create(self, topic: str, partitions: int, config: dict[str, str], replicas: int) -> None:
         """Unless another process has just done so. A managed service may keep some settings to itself."""
@@ -117,7 +111,7 @@ class Broker:
                     LOGGER.info("The topic %s has the service's own %s.", brief(topic), " and ".join(left))
 
         self._ask(f"make the topic {brief(topic)}", attempt)
-        self._wait_for_leaders(topic, partitions)
+        self.ends((topic, number) for number in range(partitions))  # until their leaders know of them
 
     def grow(self, topic: str, partitions: int) -> None:
         """Unless it has as many already."""
@@ -129,7 +123,7 @@ class Broker:
                 answer.result()
 
         self._ask(f"give the topic {brief(topic)} {partitions} partitions", attempt)
-        self._wait_for_leaders(topic, partitions)
+        self.ends((topic, number) for number in range(partitions))  # until their leaders know of them
 
     def starts(self, partitions: Iterable[Partition]) -> Offsets:
         return {part: start.offset for part, start in self._offsets(partitions, _EARLIEST).items()}
@@ -139,12 +133,9 @@ class Broker:
         return {part: end.offset for part, end in self._offsets(partitions, _LATEST, stable).items()}
 
     def offsets_at(self, partitions: Iterable[Partition], millis: int) -> Offsets:
-        """Of the first record with that timestamp or a later one, in the partitions that have any.
-
-        A consumer asks: the admin client gives the same answer for none as for a broker that is silent.
-        """
+        """Of the first record with that timestamp or a later one, in the partitions that have any."""
         wanted = [TopicPartition(*part, millis) for part in partitions]
-        return self._ask_a_consumer("look a time up", "offsets_for_times", wanted)
+        return self._look_up("look a time up", self._consumer_of(UNUSED_GROUP).offsets_for_times, wanted)
 
     def ends_with_epochs(self, partitions: Iterable[Partition]) -> dict[Partition, tuple[int, int]]:
         return {
@@ -159,15 +150,9 @@ class Broker:
 
     def committed(self, group: str, partitions: Iterable[Partition]) -> Offsets:
         wanted = [TopicPartition(*part) for part in partitions]
-
-        def attempt() -> Offsets:
-            parts = self._consumer_of(group).committed(wanted, ATTEMPT_SECONDS)
-            for part in parts:
-                if part.error:
-                    raise KafkaException(part.error)
-            return {(part.topic, part.partition): part.offset for part in parts if part.offset >= 0}
-
-        return self._ask(f"list the offsets of the group {brief(group)}", attempt)
+        return self._look_up(
+            f"list the offsets of the group {brief(group)}", self._consumer_of(group).committed, wanted
+        )
 
     def commit(self, group: str, offsets: Offsets) -> None:
         """Doesn't wait. These offsets only lag behind if it fails."""
@@ -210,28 +195,23 @@ class Broker:
 
         return patiently(what, polled, lambda: is_once or self._should_stop())
 
-    def _ask_a_consumer(self, what: str, call: str, wanted: list[TopicPartition], group: str = "") -> Offsets:
+    def _look_up(self, what: str, call: Callable[..., Any], wanted: list[TopicPartition]) -> Offsets:
         def attempt() -> Offsets:
-            parts = getattr(consumer, call)(wanted, ATTEMPT_SECONDS)
-            for part in parts:
-                if part.error:
-                    raise KafkaException(part.error)
+            parts = call(wanted, ATTEMPT_SECONDS)
+            for error in filter(None, (part.error for part in parts)):
+                raise KafkaException(error)
             return {(part.topic, part.partition): part.offset for part in parts if part.offset >= 0}
 
-        settings = consumer_settings(self._settings) | ({"group.id": group} if group else {})
-        with closing(new_client(Consumer, settings)) as consumer:
-            return self._ask(what, attempt)
+        return self._ask(what, attempt)
 
     def _consumer_of(self, group: str) -> Consumer:
-        """It never joins. The admin client crashes on a new coordinator, and clings to a frozen one."""
+        """It never joins. The admin client crashes on a new coordinator, clings to a frozen one, and answers
+        a question about a time in the same way for no record and for a silent broker.
+        """
         if group not in self._groups:
             own = {"group.id": group, "on_commit": _report_commit}
             self._groups[group] = new_client(Consumer, consumer_settings(self._settings) | own)
         return self._groups[group]
-
-    def _wait_for_leaders(self, topic: str, count: int) -> None:
-        """They hear of their partitions a little later."""
-        self.ends((topic, number) for number in range(count))
 
     def _offsets(
         self, partitions: Iterable[Partition], spec: OffsetSpec, stable: bool = False

@@ -25,6 +25,7 @@ from dedup_transforms.kafka.client.calls import (
 from dedup_transforms.kafka.client.settings import ClientSettings
 
 MOST_RECORDS: Final = 32_768
+UNUSED_GROUP: Final = "dedup-transforms"  # the client wants one, but it is never joined
 _BATCH_BYTES: Final = 8 << 20
 # More than about 700 live messages would set Python's garbage collector off, which costs more than reading.
 _MESSAGES_AT_ONCE: Final = 256
@@ -43,7 +44,7 @@ _DEFAULTS: Final = {
     "queued.max.messages.kbytes": 32_768,
 }
 _FIXED: Final = {
-    "group.id": "dedup-transforms",  # the client wants one, but it is never joined
+    "group.id": UNUSED_GROUP,
     "isolation.level": "read_committed",
     "check.crcs": True,
     "enable.auto.commit": False,
