@@ -17,6 +17,8 @@ from tests.flink.checker import check
 from tests.flink.steps import events
 from tests.kafka.inline import LATENESS, history_faults
 
+pytestmark = pytest.mark.long
+
 COORDINATOR = "__transaction_state"
 
 
@@ -91,7 +93,6 @@ def test_a_leader_leaves_and_the_coordinator_freezes(kafka, job):
             coordinator.process.send_signal(signal.SIGCONT)
 
 
-@pytest.mark.long
 def test_leaders_and_the_coordinator_are_killed(kafka, job):
     unique = job.traffic.topic_of("unique")
     with job.traffic.load(per_second=200):
@@ -107,7 +108,6 @@ def test_leaders_and_the_coordinator_are_killed(kafka, job):
             heal(kafka)
 
 
-@pytest.mark.long
 def test_a_rolling_restart_rebuilds_nothing(kafka, job):
     with job.traffic.load(per_second=200):
         for node in kafka.nodes:
@@ -117,7 +117,6 @@ def test_a_rolling_restart_rebuilds_nothing(kafka, job):
     assert job.output().count("Started, with") == 1
 
 
-@pytest.mark.long
 def test_all_are_away_for_two_minutes_inside_a_transaction(kafka, job):
     with job.traffic.load(per_second=200):
         job.freeze_in_a_transaction(Broker(ClientSettings(kafka.address)))
@@ -129,7 +128,6 @@ def test_all_are_away_for_two_minutes_inside_a_transaction(kafka, job):
     assert "nother" not in job.output()
 
 
-@pytest.mark.long
 def test_an_unclean_election_cuts_the_input(kafka, new_traffic, run):
     heal(kafka)
     traffic, admin, (first, second, _) = new_traffic(), kafka.admin(), kafka.nodes
