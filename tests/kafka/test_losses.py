@@ -22,7 +22,7 @@ def cut_logs(kafka, offsets):
         for topic, offset in offsets.items():
             kafka.nodes[0].cut_log(topic, 0, offset)
     finally:
-        kafka.run()
+        kafka.start()
 
 
 def test_timestamps_in_seconds_are_invalid(run, traffic):
