@@ -86,6 +86,12 @@ def test_a_partition_that_was_idle_meets_the_watermark_of_the_others(topic):
     assert " 0 late" in dry_run(topic, "--allowed-lateness=4m")
 
 
+def test_an_old_timestamp_at_the_end_of_a_quiet_partition_disorders_no_other_record(topic):
+    spread(topic, [event(n, n * 20_000) for n in range(300)])
+    topic.send([event("old", 0)], partition=0)
+    assert "300 unique, 0 duplicates, 1 late" in dry_run(topic, "--allowed-lateness=1s")
+
+
 def test_other_rules(topic):
     spread(topic, [event(n % 100, n * 1000) for n in range(300)])
     assert "300 unique, 0 duplicates" in dry_run(topic, "--lifetime=1m")

@@ -12,7 +12,7 @@ from typing import Final
 
 import numpy as np
 
-from dedup_transforms.core.micros import NEVER, SECOND
+from dedup_transforms.core.micros import LATEST, NEVER, SECOND
 from dedup_transforms.core.rules.ledgers import new_ledger
 from dedup_transforms.core.rules.rules import LATE, UNIQUE
 from dedup_transforms.files.originals import Originals
@@ -126,7 +126,7 @@ def _arriving(parts: Iterator[Table]) -> Iterator[Table]:
     reached = 0
     for rows, after in pairwise(chain(parts, [None])):
         assert rows is not None
-        stamps = np.r_[rows["arrival"], rows["arrival"][-1:] if after is None else after["arrival"]]
+        stamps = np.r_[rows["arrival"], (rows[:0] if after is None else after)["arrival"], LATEST]
         own = rows["arrival"].copy()
         for step in (1, 512):
             later = stamps.take(np.arange(len(own))[:, None] + step * _WITNESSES, mode="clip")

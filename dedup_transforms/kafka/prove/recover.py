@@ -11,8 +11,9 @@ there, and one that opens after the progress topic was deleted is never committe
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from copy import deepcopy
 from dataclasses import replace
-from typing import Final
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -31,13 +32,11 @@ from dedup_transforms.kafka.client.transactor import Transactor
 from dedup_transforms.kafka.errors import JobError
 from dedup_transforms.kafka.protocol import headers
 from dedup_transforms.kafka.protocol.entry import Entry
-from dedup_transforms.kafka.protocol.older import Format, OlderEntry
+from dedup_transforms.kafka.protocol.older import OlderEntry
 from dedup_transforms.kafka.protocol.outputs import TIMESTAMP_HEADER, OutputTopics
 from dedup_transforms.kafka.protocol.position import ERA
 from dedup_transforms.kafka.protocol.reading import read_records
 from dedup_transforms.kafka.prove.scanner import Chunk, Progress, Scanner, restore_timestamp
-
-FORMAT: Final = 1
 
 
 class Bookmark(msgspec.Struct):
@@ -57,7 +56,7 @@ class Bookmark(msgspec.Struct):
 
 
 class State(msgspec.Struct):
-    format: int = FORMAT
+    format: Literal[1] = 1
     bookmarks: list[Bookmark] = []
     left: int = 0
     """How many records all runs have left for good."""
@@ -72,9 +71,7 @@ class Recovery:
         self._target, self._state_topic = plan.outputs, f"{plan.outputs.name}-dedup-recovered"
         self._progress = Progress(self._broker, plan)
         if isinstance(self._progress.lasts[0], OlderEntry):
-            raise JobError(
-                "the job's progress is that of release 0.2.0: start the job under this release first"
-            )
+            raise JobError("the progress is that of release 0.2.0: start the job under this one first")
         self._plan, self._rules = self._progress.plan, plan.settings.rules
         self._outputs = OutputTopics(self._broker, plan, clock())
         self._outputs.unique_ends([place for last in self._progress.lasts for place in last.unique])
@@ -100,7 +97,7 @@ class Recovery:
             earliest = broker.starts(ends)
             self.missed = any(earliest[part] > own.offset for part, own in bookmarks.items())
             starts = {part: max(earliest[part], own.offset) for part, own in bookmarks.items()}
-            before = msgspec.msgpack.decode(msgspec.msgpack.encode(self.state), type=State)
+            before = deepcopy(self.state)
             ledger = self._look_up(starts, ends, before)
             waiting = dict(ends)
             for chunk in scanner.read(starts, ends):
@@ -123,20 +120,14 @@ class Recovery:
         return self._broker.transactor(f"{self._target.transactional_id(0)}:recover", topics, squeezes=True)
 
     def _load(self, stable: bool) -> None:
-        partitions = [(name, 0) for name in self._broker.topics([self._state_topic])]
-        last = None
-        for fetch in scan(
-            self._broker, self._broker.starts(partitions), self._broker.ends(partitions, stable)
-        ):
+        broker, name, last = self._broker, self._state_topic, None
+        partitions = [(found, 0) for found in broker.topics([name])]
+        for fetch in scan(broker, broker.starts(partitions), broker.ends(partitions, stable)):
             last = fetch.records.values[-1] if fetch.runs else last
         try:
-            if last and (version := msgspec.msgpack.decode(last, type=Format).format) != FORMAT:
-                raise JobError(
-                    f"{brief(self._state_topic)} has format {version}; this release reads {FORMAT}"
-                )
             self.state = msgspec.msgpack.decode(last, type=State) if last else State()
-        except msgspec.DecodeError:
-            raise JobError(f"{brief(self._state_topic)} holds a record that recover didn't write") from None
+        except msgspec.DecodeError as error:
+            raise JobError(f"{brief(name)} holds a record that this release didn't write: {error}") from None
 
     def _read(self, chunk: Chunk, state: State) -> tuple[Reading, NDArray[np.bool_]]:
         """Also returns which records no earlier run has done. One that can't be read never waits."""
@@ -171,28 +162,22 @@ class Recovery:
                         f" {problem}. If another program wrote it, give a later --seen-since"
                     )
             own = reading.rows[:, HIGH]
-            ledger.apply(
-                [ledger.encode(reading.rows[halves.take(halves.searchsorted(own), mode="clip") == own])]
-            )
+            is_wanted = halves.take(halves.searchsorted(own), mode="clip") == own
+            ledger.apply([ledger.encode(reading.rows[is_wanted])])
         return ledger
 
     def _find_whole_from(self, starts: Offsets) -> int:
         """An entry knows the ends of the unique topic, and its lane's newest time by then."""
-        topic, progress, since = (
-            self._scanner.topics[self._target.name],
-            self._progress,
-            self._target.seen_since,
-        )
+        topic, progress = self._scanner.topics[self._target.name], self._progress
 
         def is_before_a_loss(entry: Entry) -> bool:
             ends = {place.partition: place.offset for place in entry.unique}
             is_other = any(place.offset and topic.is_other_than(place.topic_id) for place in entry.unique)
             return is_other or any(ends.get(partition, 0) < start for partition, start in starts.items())
 
-        times = [NEVER if since is None else self._rules.floor_for_seeds(since)]
-        times.append(
-            NEVER if progress.logs[0].start else progress.first.floor
-        )  # from an earlier --seen-since
+        times = [NEVER if progress.logs[0].start else progress.first.floor]  # from an earlier --seen-since
+        if self._target.seen_since is not None:
+            times.append(self._rules.floor_for_seeds(self._target.seen_since))
         was_replaced = any(topic.is_other_than(place.topic_id) for place in progress.first.unique)
         for log in progress.logs if was_replaced or any(starts.values()) else ():
             entry = next((own for own in log.since(is_before_a_loss) if not is_before_a_loss(own)), None)
@@ -208,11 +193,8 @@ class Recovery:
             not source or source.rsplit(b":", 2)[0].decode(errors="replace") in self._plan.source.topics
             for source in chunk.records.header(headers.SOURCE)
         ]
-        kinds[reading.valid] = np.select(
-            [self._rules.outlasts(times, self.floor), times < self.whole_from],
-            ["waiting", "uncertain"],
-            "due",
-        )
+        kinds[reading.valid] = np.where(times < self.whole_from, "uncertain", "due")
+        kinds[reading.valid[self._rules.outlasts(times, self.floor)]] = "waiting"
         kinds[~np.array(is_own)], kinds[~is_new] = "unreadable", "done"
         is_due = kinds[reading.valid] == "due"
         verdicts = ledger.judge(reading.rows[is_due], NEVER).verdicts
@@ -253,7 +235,6 @@ class Recovery:
         name = self._target.progress
         if not (found := self._broker.topics([name])) or found[name].is_other_than(self._progress.topic.id):
             raise JobError(f"{brief(name)} was deleted meanwhile: recover again once the job has taken over")
-        transactor.send(
-            self._state_topic, Columns([b"state"], [msgspec.msgpack.encode(self.state)], [0], [None]), 0
-        )
+        state = msgspec.msgpack.encode(self.state)
+        transactor.send(self._state_topic, Columns([b"state"], [state], [0], [None]), 0)
         transactor.commit()

@@ -6,7 +6,7 @@ from typing import Final
 import numpy as np
 
 from dedup_transforms.core.micros import NEVER
-from dedup_transforms.kafka.client.batch import Columns, Offsets, Partition
+from dedup_transforms.kafka.client.batch import Columns, Offsets
 from dedup_transforms.kafka.protocol import headers
 from dedup_transforms.kafka.protocol.position import ERA, kafka_offsets, lowest
 from dedup_transforms.kafka.prove.audit.checks import Way
@@ -69,9 +69,8 @@ class Topics:
         own = Columns(records.keys, records.values, records.timestamps.copy(), records.headers.copy())
         sources, recovered = np.full(len(own), NOWHERE), []
         for at, found in enumerate(own.headers) if any(own.headers) else ():
-            if found and len(
-                kept := [one for one in found if one[0][:6] != "dedup-" or one[0] == TOPIC_HEADER]
-            ) < len(found):
+            kept = [one for one in found or () if one[0][:6] != "dedup-" or one[0] == TOPIC_HEADER]
+            if found and len(kept) < len(found):
                 restore_timestamp(own, at)
                 own.headers[at], added = kept or None, dict(found)
                 if source := added.get(headers.SOURCE):
@@ -85,11 +84,6 @@ class Topics:
         return contents, own.stamps(), sources, recovered
 
     def _first_left(self, ends: Offsets) -> int:
-        starts = {partition: start for partition, start in self.scanner.broker.starts(ends).items() if start}
-        return max(
-            (self._first_stamp(partition, start, ends) for partition, start in starts.items()), default=NEVER
-        )
-
-    def _first_stamp(self, partition: Partition, start: int, ends: Offsets) -> int:
-        chunk = next(self.scanner.read({partition: start}, ends), None)
-        return int(chunk.records.stamps()[0]) if chunk else self.now
+        cut = [{partition: start} for partition, start in self.scanner.broker.starts(ends).items() if start]
+        firsts = (next(self.scanner.read(start, ends), None) for start in cut)
+        return max((int(own.records.stamps()[0]) if own else self.now for own in firsts), default=NEVER)
