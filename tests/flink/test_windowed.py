@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from cluster.traffic import new_event
+from cluster.traffic import new_event, now_ms
 from tests.flink.panes import Panes
-from tests.flink.steps import LATENESS, connector_program, program
+from tests.flink.steps import LATENESS, connector_program, events_at, outputs, program
 
 
 def backlog():
@@ -49,3 +49,17 @@ def test_each_window_fires_once_with_all_its_records(flink, traffic, layout, sta
     left_by = [record.output for record in traffic.received() if record.serial < len(events)]
     assert left_by.count("unique") > 20_000
     assert "late" in left_by, "the watermark stood still during the backlog"
+
+
+@pytest.mark.long
+def test_a_stop_fires_no_window_and_other_lanes_go_on_with_them(flink, traffic, tmp_path):
+    panes, time = Panes(tmp_path), now_ms() - 300_000
+    with program(flink, traffic, "sharded", panes.flag, "--lanes=2") as job:
+        assert outputs(job, traffic, events_at(time)) == {"unique"}
+        restore = f"--savepoint_path={job.stop()}"
+    assert panes.fired() == []
+    traffic.send(events_at(time))
+    with three_lanes(flink, traffic, "sharded", panes.flag, restore) as job:
+        job.wait_for("all came out", traffic.has_come_out)
+        panes.wait_and_check(job, traffic)
+    assert {total for *_, total in panes.fired()} == {200}
