@@ -15,6 +15,7 @@ from cluster.flink import ROOT, Flink
 from cluster.processes import PATIENCE, ClusterError, Process, wait_for
 
 KAFKA_COMMAND = ("-m", "dedup_transforms", "kafka")
+_CAUSE = re.compile(r"(Caused by|[\w.]*Error|dedup_transforms[\w.]+): ")
 _ENDED = ("FINISHED", "CANCELED", "FAILED")
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ class Job:
     def first_failure(self) -> str:
         """The line that names the cause of the job's first failure."""
         stack = self.client.wait_for("it failed", self.failures)[-1]
-        return [line for line in stack.splitlines() if re.match(r"(Caused by: |[\w.]*Error: )", line)][-1]
+        return [line for line in stack.splitlines() if _CAUSE.match(line)][-1]
 
     def why_refused(self) -> str:
         """For what either the command or the job may be the first to notice."""
