@@ -14,10 +14,10 @@ class Done(NamedTuple):
     err: str
 
 
-def run(command, *flags):
+def run(command, *flags, stderr=io.StringIO):
     """Of flags with one name, the last counts. One with no value after its `=` is left out."""
     by_name = {flag.partition("=")[0]: flag for flag in flags}
-    out, err = io.StringIO(), io.StringIO()
+    out, err = io.StringIO(), stderr()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         status = main([command, *(flag for flag in by_name.values() if not flag.endswith("="))])
     return Done(status, out.getvalue(), err.getvalue())

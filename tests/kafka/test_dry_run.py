@@ -1,6 +1,7 @@
 """`kafka --dry-run` on a real broker."""
 
 import contextlib
+import io
 import json
 import random
 import re
@@ -8,6 +9,7 @@ import re
 import pytest
 
 from cluster.traffic import Message, Traffic, now_ms
+from dedup_transforms.cli import report
 from dedup_transforms.kafka.prove import spool
 from tests.kafka.proving import run
 
@@ -98,6 +100,19 @@ def test_other_rules(topic):
     assert "100 unique, 200 duplicates" in dry_run(topic, "--time=", "--compare=id")
     assert "300 unique, 0 duplicates, 0 conflicts, 0 superseded" in dry_run(topic, "--keep=latest")
     assert "No record is valid" in dry_run(topic, "--key=other")
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_a_terminal_shows_progress_until_the_summary(topic, monkeypatch):
+    monkeypatch.setattr(report, "QUIET_SECONDS", 0)
+    topic.send([event("a", 0)])
+    said = run("kafka", *topic.flags(), "--dry-run", "--key=id", "--time=t", stderr=Terminal).err
+    assert f"records of {topic.topic}" in said
+    assert said.rpartition("\r\x1b[K")[2].startswith("1 records: 1 unique")
 
 
 def test_since_is_for_a_dry_run_alone():
