@@ -18,10 +18,10 @@ with quiet_libraries():
     from dedup_transforms.kafka.beam.pipeline import Writing, feed_giving
 
 _OTHER_STEPS: Final = (
-    "the savepoint holds the state of a step that this job lacks. If it was written with another --layout or"
-    " --keep, put that back, or start without it. If it is from the job on Beam's Java connector, which ran"
-    " without --exactly-once, pipelines/beam_connector.py restores it. To move to this job, stop that one and"
-    " start with no savepoint: it then takes over the keys from the unique topic"
+    "the savepoint holds the state of a step that this job lacks. If it was written with --layout per_key or"
+    " by_time, or another --keep, put that back, or start without it. If it is from the job on Beam's Java"
+    " connector, which ran without --exactly-once, pipelines/beam_connector.py restores it. To move to this"
+    " job, stop that one and start with no savepoint: it then takes over the keys from the unique topic"
 )
 
 
