@@ -85,8 +85,33 @@ class DeduplicateBatches(DeduplicateEvents):
     """`DeduplicateEvents` for elements that are Arrow record batches or tables, whose rows are the records.
 
     Each output holds elements of the input's kind and schema; an invalid row's `element` is a batch of that
-    one row. A function is given a row as a mapping of its columns. The arguments are those of
-    `DeduplicateEvents`.
+    one row. A function is given a row as a mapping of its columns. The arguments mean what they do in
+    `DeduplicateEvents`, which says more of each.
+
+    Args:
+        key: A column or an `Expression`, a list of them, a function of the row, or `CONTENT`.
+        event_time: A column, an `Expression` or a function. By default, the batch's timestamp.
+        allowed_lateness: How far behind the watermark a row is still on time. Needed for unbounded input.
+        parse: Turns a row into the record whose fields are read.
+        time_unit: The unit of epoch numbers, such as "ms". By default, size decides.
+        time_format: A `strptime` format, for text that is not ISO 8601.
+        timezone: The zone of times that name none. By default UTC.
+        max_future: A row further ahead of the wall clock than this is invalid.
+        resolution: How finely the watermark is followed.
+        shards: The parts that the keys are split into, which bound the parallelism.
+        layout: Where keys are held: "sharded", "by_time" or "per_key".
+        key_version: Change it when a function that reads keys gives other results.
+        ignore: Columns to leave out of `CONTENT`.
+        lifetime: A key may come out again this far, in event time, from an earlier arrival.
+        expiry: Whether the lifetime is "fixed" or "sliding".
+        max_keys: The most keys to hold.
+        compare: Columns, a function or `CONTENT`. A repeat that differs in them is a conflict.
+        seen: A bounded PCollection of batches of earlier rows, whose keys are only remembered.
+        seen_since: The event time from which `seen` is complete.
+        explain: Adds the output `matches`, in which each `element` is a batch of one row.
+        deterministic: For bounded input. Gives the same results in whatever order the rows come.
+        allow_placeholders: Takes a key such as "NA" or "null" for a real one.
+        discard: Outputs whose records are meant to be lost.
     """
 
     _packer = _PackBatches

@@ -65,11 +65,22 @@ class KeepLatest(JudgingTransform):
         order_by: The version: a field name or an `Expression`, a list of them, or a function. By default,
             the event time. Decimal text is a number and ISO 8601 text is a time. Any other text is invalid.
         text_versions: Orders such other text letter by letter, above every number and time.
+        parse: Turns an element into the record whose fields are read, such as `json.loads`.
+        time_unit: "s", "ms", "us", "ns", "days" or "ticks", for an `event_time` that is a number. By default,
+            size decides.
+        time_format: A `strptime` format, for an `event_time` that is not ISO 8601. It isn't for `order_by`.
+        timezone: The zone of times that name none. By default UTC.
+        max_future: A record further ahead of the wall clock than this is invalid. None turns the check off.
+        resolution: How finely the watermark is followed.
+        shards: The parts that the keys are split into, which bound the parallelism. Saved state fixes it.
+        key_version: Change it when `key`, `order_by`, `parse` or `compare` is a function whose results
+            change, so that saved state is refused rather than misread.
         compare: Fields, a function or `CONTENT`, the default. A record of the same version that differs in
             them is a conflict.
         ignore: Fields to leave out of `CONTENT`, such as those that a resend changes.
-
-    The other arguments are those of `DeduplicateEvents`.
+        allow_placeholders: Takes a key such as "NA" or "null" for a real one, and not as invalid.
+        discard: Outputs whose records are meant to be lost. Otherwise an unread `late`, `invalid` or
+            `conflicts` is an error.
     """
 
     Outputs: TypeAlias = LatestOutputs

@@ -56,13 +56,24 @@ class DeduplicateSimilar(JudgingTransform):
 
     Args:
         text: A field name or a function. By default the record is the text.
+        event_time: A field name, an `Expression` or a function. By default, the element's timestamp.
+        allowed_lateness: How far behind the watermark a record is still on time: seconds, a `timedelta`, or
+            text such as "10m", as for every duration. Needed for unbounded input.
+        lifetime: A text may come out again this far, in event time, from an earlier one like it.
+        expiry: "fixed" measures the lifetime from emitted arrivals, "sliding" from every on-time one.
         within: Fields or a function. Only records of one group are compared, and on one worker.
         threshold: The bits, of 128, in which the signatures of similar texts may differ.
         label: A field name or a function, for what `matches` says of a record. By default, its text.
+        parse: Turns an element into the record whose fields are read, such as `json.loads`.
+        time_unit: "s", "ms", "us", "ns", "days", "excel" or "ticks". By default, a number's size decides.
+        time_format: A `strptime` format, for text that is not ISO 8601.
+        timezone: The zone of times that name none. By default UTC.
+        max_future: A record further ahead of the wall clock than this is invalid. None turns the check off.
+        resolution: How finely the watermark is followed.
         shards: The parts that the groups are split into, which bound the parallelism. By default 8 with
             `within`, and otherwise 1. Saved state fixes it.
-
-    The other arguments are those of `DeduplicateEvents`.
+        discard: Outputs whose records are meant to be lost. Otherwise an unread `late` or `invalid` is an
+            error.
     """
 
     Outputs: TypeAlias = SimilarOutputs

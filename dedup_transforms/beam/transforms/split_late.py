@@ -37,7 +37,19 @@ class SplitLate(JudgingTransform):
     """Sends each element to `on_time`, to `late`, or, if its time can't be read, to `invalid`.
 
     A record is late when its event time is more than `allowed_lateness` behind the runner's watermark.
-    The arguments are those of `DeduplicateEvents`.
+
+    Args:
+        allowed_lateness: Seconds, a `timedelta`, or text such as "10m", as for every duration.
+        event_time: A field name, an `Expression` or a function. By default, the element's timestamp.
+        parse: Turns an element into the record whose fields are read, such as `json.loads`.
+        time_unit: "s", "ms", "us", "ns", "days", "excel" or "ticks". By default, a number's size decides.
+        time_format: A `strptime` format, for text that is not ISO 8601.
+        timezone: The zone of times that name none. By default UTC.
+        max_future: A record further ahead of the wall clock than this is invalid. None turns the check off.
+        resolution: How finely the watermark is followed.
+        shards: The parts that the records are spread over, which bound the parallelism. Saved state fixes it.
+        discard: Outputs whose records are meant to be lost. Otherwise an unread `late` or `invalid` is an
+            error.
     """
 
     Outputs: TypeAlias = SplitOutputs
