@@ -63,6 +63,7 @@ bench: $(ENV)
 	$(PYTHON) -m benchmarks.classes
 	$(PYTHON) -m benchmarks.similarity scaling
 	$(PYTHON) -m benchmarks.kafka
+	$(PYTHON) -m benchmarks.start
 	$(PYTHON) -m benchmarks.audit 2000000
 	$(PYTHON) -m benchmarks.flink
 
