@@ -252,8 +252,11 @@ class ShardMachine:
         progress = step.header.progress
         # Such a source holds a verdict until its batch is whole, and only its own watermark waits with it. A
         # ladder that lagged could let a record through, catch up meanwhile, and close that record's window.
-        if pack.watermark > max(progress.learned, 0):
+        if pack.watermark > (before := max(progress.learned, 0)):
             self._tick(step, "", pack.watermark, ladder)
+            # The runner's watermark trails it, so steady traffic moves the sweep's timer on before it fires.
+            if pack.watermark // ladder.resolution > before // ladder.resolution and _has_expired_keys(step):
+                self.store.forget(step)
         if not progress.probed and pack.items:
             step.do(SetTimers(ladder.probe(progress, max(stamp for _, stamp, _ in pack.items))))
         _watch_for_stall(step, ladder)

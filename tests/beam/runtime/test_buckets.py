@@ -147,3 +147,13 @@ def test_format_1_opens_whole():
 def test_settings_that_make_no_sense_for_it_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         DeduplicateEvents("id", **{"event_time": "t", "layout": "by_time", **settings})
+
+
+def test_buckets_go_while_a_sources_own_watermark_stays_ahead_of_the_runners():
+    job = start(lateness=DAY)
+    for day in range(1, 6):
+        for shard, pack in job._packs([(day, day, day * DAY, 0)]):
+            pack.watermark = day * DAY
+            job.deliver(shard, pack)
+        job.advance(day * DAY - SECOND)
+    assert len(pages(job)) == 3  # today's, yesterday's, and one whose timer is yet to fire
