@@ -6,7 +6,9 @@ from typing import Any
 
 from dedup_transforms.cli.errors import UsageError, naming_files
 from dedup_transforms.cli.options import naming_flags, settings_arguments
+from dedup_transforms.cli.table_flags import table_settings
 from dedup_transforms.core.errors import brief
+from dedup_transforms.core.records.expression import names_read
 from dedup_transforms.kafka.client.properties import read_properties
 from dedup_transforms.kafka.records import (
     DECODED_KEY,
@@ -33,7 +35,10 @@ def reading_arguments(args: argparse.Namespace) -> dict[str, Any]:
         raise UsageError(f"give {flag} or --content, not both")
     arguments, parse = settings_arguments(args, keyless=True), _own_parser(args)
     if beside := [TOPIC] * args.key_topic + beside:
-        reads_fields = args.key or args.time or args.compare or args.ignore
+        stored = names_read(*(own[0] for own in table_settings(args).get("columns", {}).values()))
+        reads_fields = (
+            args.key or args.time or args.compare or args.ignore or set(stored) - {"value", *beside}
+        )
         topics = tuple(name for names in args.topic for name in names.split(","))
         parse = KeyBesideValue(parse or (parse_json if reads_fields else None), tuple(beside), topics)
         arguments["key"] = [*beside, *(args.key or ())]

@@ -7,7 +7,11 @@ import pytest
 from confluent_kafka import Consumer, TopicPartition
 
 from cluster.traffic import Message, Traffic, new_event, now_ms
+from dedup_transforms.cli.kafka import add_arguments
+from dedup_transforms.cli.kafka_request import read_request
+from dedup_transforms.cli.main import _Parser
 from tests.kafka.inline import RULES, Inline
+from tests.kafka.values import USUAL, columns
 
 MISTYPED = ["--key=eventId", *RULES[1:]]
 
@@ -97,3 +101,13 @@ def test_a_function_of_ones_own(tmp_path, traffic):
     with Inline(tmp_path, traffic, rules=rules) as job:
         for value, output in ((b"a|1", "unique"), (b"a|2", "duplicates"), (b"a", "invalid")):
             assert job.outputs([Message(None, value, now_ms())]) == {output}
+
+
+@pytest.mark.parametrize(("column", "stored"), [("amount:int", 5), ("body:bytes=value", b'{"amount": 5}')])
+def test_a_column_reads_its_field_though_the_key_is_beside_the_value(tmp_path, column, stored):
+    add_arguments(parser := _Parser())
+    flags = f"{USUAL} --discard late,invalid,failed --kafka-key --output-table t --column {column}".split()
+    table = read_request(parser.parse_args([*flags, f"--output-db=sqlite:///{tmp_path}/t.db"]), []).table
+    with contextlib.closing(table.writer), contextlib.closing(sqlite3.connect(tmp_path / "t.db")) as found:
+        assert not table(columns([b'{"amount": 5}'], [b"k"]))
+        assert found.execute(f"SELECT {column.partition(':')[0]} FROM t").fetchall() == [(stored,)]
