@@ -1,5 +1,7 @@
 """`dedup-transforms kafka --dry-run`: what the job would make of a topic, and which settings it needs."""
 
+import math
+
 from dedup_transforms.cli.errors import Failure, say
 from dedup_transforms.cli.kafka_request import ENDLESS, Request
 from dedup_transforms.cli.proving import read_time, scanning
@@ -27,6 +29,6 @@ def run(request: Request) -> int:
         spans[f"With {advised_flags(summary, '100%')}"] = sum(read_duration(own, "advice") for own in advised)
     for flags, span in spans.items():
         keys = trial.most_keys(span)
-        size = keys * trial.key_bytes
-        say(f"{flags}, the job would hold about {keys:,} keys, in {-(-size // 10**6):,} MB.")
+        megabytes = math.ceil(keys * trial.key_bytes() / 10**6)
+        say(f"{flags}, the job would hold about {keys:,} keys, in {megabytes:,} MB.")
     return 0

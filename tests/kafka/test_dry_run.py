@@ -48,7 +48,7 @@ def test_an_ordered_topic_needs_no_lateness(kafka, topic, stamp):
     assert "\n--allowed-lateness 0s would keep all of the records.\n" in said
     said = dry_run(topic, "--allowed-lateness=10m", "--output-topic=absent")
     assert "With these flags, the job would hold about 601 keys, in 1 MB." in said
-    assert "about 86,401 keys, in 5 MB." in dry_run(topic, "--allowed-lateness=1d")
+    assert "about 86,401 keys, in 4 MB." in dry_run(topic, "--allowed-lateness=1d")
     assert set(kafka.admin().list_topics(timeout=30).topics) == before
 
 
@@ -100,6 +100,13 @@ def test_other_rules(topic):
     assert "100 unique, 200 duplicates" in dry_run(topic, "--time=", "--compare=id")
     assert "300 unique, 0 duplicates, 0 conflicts, 0 superseded" in dry_run(topic, "--keep=latest")
     assert "No record is valid" in dry_run(topic, "--key=other")
+
+
+def test_the_memory_counts_long_versions(topic):
+    values = [json.dumps({"id": n, "t": START + n * 1000, "v": "v" * 500}).encode() for n in range(100)]
+    topic.send([Message(None, value, START) for value in values])
+    said = dry_run(topic, "--keep=latest", "--order-by=v", "--text-versions", "--allowed-lateness=1d")
+    assert int(re.search(r"86,401 keys, in (\d+) MB", said)[1]) > 86_401 * 500 / 10**6
 
 
 class Terminal(io.StringIO):

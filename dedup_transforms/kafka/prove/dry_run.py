@@ -5,16 +5,19 @@ one that keeps up. So the partitions are replayed together, with their Kafka tim
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import chain, pairwise
+from dataclasses import replace
+from itertools import chain, cycle, islice, pairwise
 from typing import Final
 
 import numpy as np
 
 from dedup_transforms.core.micros import LATEST, NEVER, SECOND
+from dedup_transforms.core.rules.ledger import row_width
 from dedup_transforms.core.rules.ledgers import new_ledger
 from dedup_transforms.core.rules.rules import LATE, UNIQUE
+from dedup_transforms.core.rules.table import TIME
 from dedup_transforms.files.originals import Originals
 from dedup_transforms.files.tally import Tally
 from dedup_transforms.kafka.protocol.position import ERA, Place
@@ -24,6 +27,7 @@ from dedup_transforms.kafka.prove.scanner import Numbers, Scanner
 from dedup_transforms.kafka.prove.spool import Spool, Table, fill, join, row_type
 
 _RETRIES_EVERY: Final = 2_000_000
+_SAMPLE: Final = 10_000
 _WITNESSES: Final = np.arange(1, 6)
 
 
@@ -38,6 +42,7 @@ class DryRun:
         self._times = [PartitionTime(plan.settings.rules.lateness) for _ in scanner.origins]
         self._heard_at: list[int] = []
         self._watermark = NEVER
+        self._versions: Sequence[bytes] = [b""]
 
     def run(self, since: int, now: int) -> None:
         scanner, tally = self._scanner, self.tally
@@ -62,10 +67,13 @@ class DryRun:
         tally.add_retries(self._originals.take_retries(self.ledger))
         tally.evicted = self.ledger.evicted
 
-    @property
-    def key_bytes(self) -> int:
-        """Roughly: a row and its share of the index, with room to grow."""
-        return 80 if self._settings.keeps_latest else 48 + 8 * self._settings.rules.compares
+    def key_bytes(self) -> float:
+        """Measured on a ledger of made-up keys, with the topic's last versions."""
+        ledger = new_ledger(replace(self._settings.rules, max_keys=None))
+        rows = np.random.default_rng(0).integers(-(2**63), 2**63, (_SAMPLE, row_width(ledger.rules)))
+        rows[:, TIME] = 0
+        ledger.apply([ledger.encode(rows, list(islice(cycle(self._versions), _SAMPLE)))])
+        return ledger.nbytes / _SAMPLE
 
     def most_keys(self, span: int) -> int:
         """That a job would hold if each stayed so long. Past the records' own span, their rate goes on."""
@@ -86,6 +94,7 @@ class DryRun:
         keyed = np.stack([rows[name] for name in names], axis=1)
         on_time, verdicts = times + lateness >= watermarks, np.full(len(rows), LATE, np.uint8)
         versions = rows["version"][on_time].tolist() if settings.keeps_latest else ()
+        self._versions = versions or self._versions
         horizons = np.maximum(settled[on_time], NEVER + lateness) - lateness
         verdicts[on_time] = self.ledger.judge(keyed[on_time], horizons, versions).verdicts
         self.tally.add(verdicts, {}, str)
