@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import product
 from typing import Any, Final
 
 from dedup_transforms.cli import kafka_flags
-from dedup_transforms.cli.errors import UsageError, printable
+from dedup_transforms.cli.errors import UsageError, printable, silence
 from dedup_transforms.cli.kafka_request import read_request
 from dedup_transforms.cli.proving import read_time, scanning
 from dedup_transforms.cli.state import meanings_of
@@ -62,7 +63,11 @@ def run(args: argparse.Namespace, beam_args: Sequence[str]) -> int:
     described = _describe(report, scanner, plan.settings)
     if trace:
         described["copies"] = [_describe_copy(copy, scanner) for copy in sorted(trace.copies)]
-    print(json.dumps(described, indent=2) if args.json else "\n".join(map(printable, _lines(described))))
+    text = json.dumps(described, indent=2) if args.json else "\n".join(map(printable, _lines(described)))
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # as after `| head`, which must not make the period clean
+        silence(sys.stdout)
     return report.status
 
 

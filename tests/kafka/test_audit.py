@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sqlite3
 import uuid
 
@@ -10,6 +11,7 @@ from confluent_kafka import Producer
 
 from cluster.processes import wait_for
 from cluster.traffic import OUTPUTS, Message, Traffic, new_event, now_ms
+from dedup_transforms.cli.main import main
 from dedup_transforms.kafka.client.broker import Broker, scan
 from dedup_transforms.kafka.client.settings import ClientSettings
 from dedup_transforms.kafka.prove import spool
@@ -238,6 +240,20 @@ def test_a_period_that_retention_has_cut_is_uncertain(history, kafka):
     # The retries in this period have lost their original, but the next has nothing to do with the cut.
     assert audit(*flags, f"--since={START + HOUR}")["uncertain"] == 2
     assert audit(*flags, f"--since={START + 6 * HOUR}")["status"] == 0
+
+
+def test_records_that_only_the_job_can_read_leave_it_unsure(history):
+    unable = ["--parse=tests.kafka.values:split_fields", "--duplicates-topic=", "--invalid-topic="]
+    for flags in (history.flags, moved_to_unique(history, "late", 0)):
+        report = audit(*flags, *unable, "--discard=invalid")
+        assert (report["status"], report["lost"], report["uncertain"]) == (2, 0, 66)
+
+
+def test_the_status_outlasts_a_closed_pipe(history):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as closed, contextlib.redirect_stdout(closed):
+        assert main(["audit", *history.copy(unique=without(2))]) == 1
 
 
 def test_a_trace_tells_each_copys_story(history):

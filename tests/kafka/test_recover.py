@@ -126,6 +126,15 @@ def test_records_from_before_seen_since_are_left_also_once_the_flag_is_gone(star
     assert recover(traffic).startswith("2 late records: 1 recovered, 0 duplicates, 1 left\n")
 
 
+def test_a_run_that_cant_read_the_jobs_records_leaves_them_for_one_that_can(start, traffic):
+    job = start()
+    job.outputs(filler(HOUR))
+    late(job, [event("new", 0)])
+    done = run("recover", *traffic.flags(), *RULES, "--parse=tests.kafka.values:split_fields")
+    assert (done.status, "though the job could read it" in done.err) == (1, True)
+    assert recover(traffic) == "1 late records: 1 recovered, 0 duplicates, 0 left\n"
+
+
 def test_records_that_are_not_the_jobs_are_left_or_refused(start, kafka, traffic):
     job = start()
     job.outputs(filler(HOUR))

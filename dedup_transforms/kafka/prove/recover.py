@@ -73,7 +73,7 @@ class Recovery:
         if isinstance(self._progress.lasts[0], OlderEntry):
             raise JobError("the progress is that of release 0.2.0: start the job under this one first")
         self._plan, self._rules = self._progress.plan, plan.settings.rules
-        self._outputs = OutputTopics(self._broker, plan, clock())
+        self._inputs, self._outputs = plan.source.topics, OutputTopics(self._broker, plan, clock())
         self._outputs.unique_ends([place for last in self._progress.lasts for place in last.unique])
         self.floor = min(last.floor for last in self._progress.lasts)
         self.whole_from = NEVER
@@ -130,8 +130,14 @@ class Recovery:
             raise JobError(f"{brief(name)} holds a record that this release didn't write: {error}") from None
 
     def _read(self, chunk: Chunk, state: State) -> tuple[Reading, NDArray[np.bool_]]:
-        """Also returns which records no earlier run has done. One that can't be read never waits."""
+        """Also returns which records no earlier run has done. Another program's never waits."""
         reading = read_records(self._plan.settings, chunk.records, LATEST)
+        for at, problem in reading.problems.items():
+            if _source_topic(dict(chunk.records.headers[at] or ()).get(headers.SOURCE)) in self._inputs:
+                raise JobError(
+                    f"{self._scanner.show(chunk.spots[at])} can't be read, though the job could read it:"
+                    f" {problem}. Give the job's own flags, with its --schema-registry or --parse"
+                )
         times, is_new = np.full(len(chunk.spots), NEVER), np.ones(len(chunk.spots), np.bool_)
         times[reading.valid] = reading.rows[:, TIME]
         for bookmark in state.bookmarks:
@@ -190,8 +196,7 @@ class Recovery:
         reading, is_new = self._read(chunk, state)
         kinds, times = np.full(len(is_new), "unreadable", "U10"), reading.rows[:, TIME]
         is_own = [
-            not source or source.rsplit(b":", 2)[0].decode(errors="replace") in self._plan.source.topics
-            for source in chunk.records.header(headers.SOURCE)
+            not own or _source_topic(own) in self._inputs for own in chunk.records.header(headers.SOURCE)
         ]
         kinds[reading.valid] = np.where(times < self.whole_from, "uncertain", "due")
         kinds[reading.valid[self._rules.outlasts(times, self.floor)]] = "waiting"
@@ -238,3 +243,7 @@ class Recovery:
         state = msgspec.msgpack.encode(self.state)
         transactor.send(self._state_topic, Columns([b"state"], [state], [0], [None]), 0)
         transactor.commit()
+
+
+def _source_topic(header: bytes | None) -> str:
+    return (header or b"").rsplit(b":", 2)[0].decode(errors="replace")

@@ -70,6 +70,8 @@ class Audit:
         self._piles = min(sum(sizes) // (2 * _PILE_ROWS) + 1, 2**16)
         self._oldest = since
         """The earliest event time near which an original is to be looked for."""
+        self._misreads = False
+        """Whether the job has judged a record that the audit can't read."""
         self.report = Report()
 
     def run(self) -> Report:
@@ -186,6 +188,11 @@ class Audit:
             late, own = outputs["ways"] & Way.LATE != 0, np.flatnonzero(is_recovered)
             extra = own[pair(labels[own], labels[late]) == NOWHERE]
             self._left_over(outputs[extra], labels[extra], labels[late], outputs["out"][late])
+        is_misread = (could & NO_KEY != 0) & (outs != NOWHERE) & (ways & Way.INVALID == 0)
+        is_misread &= self._in_period(inputs["stamp"])
+        self._misreads |= bool(is_misread.any())
+        why = "the job could read it, and the audit can't: give the job's --schema-registry or --parse"
+        self.report.add(UNCERTAIN, why, inputs["spot"][is_misread])
         inputs["ways"] = ways | could & NO_KEY | EMITTED * ((ways == Way.UNIQUE) & (not self._is_whole))
         return inputs
 
@@ -226,7 +233,7 @@ class Audit:
             own = counted & is_reached & (taken == Way[output.name])
             report.counts[output.output] += int(own.sum())
             report.without_topic[output.output] += int((own & is_missing).sum())
-        is_lost = in_period & is_reached & (taken == 0)
+        is_lost = in_period & is_reached & (taken == 0) & (not self._misreads)  # originals may be among them
         self._blame_losses(rows[is_lost], earliest[is_lost])
 
     def _blame_doubles(self, seconds: Table, firsts: Table) -> None:
