@@ -116,6 +116,8 @@ class Settings:
         )
         if keys and by_default:  # a shuffle can rename a record's class, which must not make a conflict
             keys.has_class_names = False
+        if keys and getattr(parse, "has_schemas", False):
+            keys.whole_fields = getattr(parse, "names", ())  # those beside the value
         rules = Rules.from_settings(allowed_lateness, lifetime, expiry, max_keys, compare is not None)
         reader = TimeReader(time_unit, time_format, timezone, strict=lifetime is not None)
         return cls(

@@ -1,6 +1,7 @@
 """Kafka records as elements, and the `parse` functions for them. Stored elements name this module."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from json import JSONDecodeError
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Optional
@@ -21,6 +22,8 @@ TOPIC_HEADER: Final = "dedup-topic"
 """Where the topic is a part of the key, records carry it, so that the key can be read in any output."""
 _HEADER: Final = "$kafka_header:"
 _FRAME_BYTES: Final = 5
+FETCHED_AT: Final = ContextVar[float | None]("fetched_at", default=None)
+"""By the monotonic clock. It is set by a reader that parses its batch again after a ConnectionError."""
 
 
 # The field names are those that Beam's Kafka sink looks for, and its schemas want `Optional`.

@@ -6,8 +6,10 @@ import pickle
 import random
 import signal
 import sqlite3
+from contextvars import copy_context
 from datetime import date, datetime, timezone
 from decimal import Decimal
+from types import SimpleNamespace
 from uuid import UUID
 
 import pytest
@@ -30,7 +32,7 @@ from dedup_transforms import CONTENT, DeduplicateEvents, ReadKafka
 from dedup_transforms.cli.errors import UsageError
 from dedup_transforms.core.records.keys import encode_key
 from dedup_transforms.core.rules.table import DIGEST, TIME
-from dedup_transforms.kafka.records import KafkaRecord
+from dedup_transforms.kafka.records import FETCHED_AT, KafkaRecord
 from dedup_transforms.kafka.registry import schemas
 from dedup_transforms.testing import run_stream
 from tests.kafka.inline import Inline
@@ -126,8 +128,32 @@ def test_one_event_is_the_same_in_every_format(registry, conf):
         for some in (records, *(records.take([at]) for at in range(3))):
             reading = read(f"{registry.flag} {key} --time at --compare amount.cents", some)
             assert (set(reading.keys), reading.rows[:, TIME].tolist()) == ({b"sa"}, [MICROS] * len(some))
-        assert (
-            len(set(read(f"{registry.flag} {key} --time at --compare amount", records).rows[:, DIGEST])) == 1
+        digests = read(f"{registry.flag} {key} --time at --compare amount.cents", records).rows[:, DIGEST]
+        assert len(set(digests)) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--key amount", "bad_key"),
+        ("--key id --key amount", "bad_key"),
+        ("--key-expr [id,amount]", "bad_key"),
+        ("--key-expr @", "bad_key"),
+        ("--key id --compare amount", "bad_payload"),
+    ],
+)
+def test_a_whole_record_is_refused_since_it_can_gain_a_field(registry, flags, reason):
+    event = {"id": "a", "amount": {"cents": 5}}
+    records = batch(
+        registry.avro(event, id="string", amount=avro_record("Money", cents="long")),
+        registry.protobuf(proto_class("bank.Payment")(**event)),
+        registry.json(event),
+        registry.json(event | {"amount": [event["amount"]]}),
+    )
+    for some in (records, *(records.take([at]) for at in range(4))):
+        problems = read(f"{registry.flag} {flags}", some).problems.values()
+        assert [(own.reason, "a whole record" in str(own)) for own in problems] == [(reason, True)] * len(
+            some
         )
 
 
@@ -244,9 +270,9 @@ def test_values_that_are_no_event(registry):
 
 
 def test_damage_to_one_value_never_reaches_its_neighbours(registry):
-    rng, flags = random.Random(0), f"{registry.flag} --key id --compare amount"
+    rng, flags = random.Random(0), f"{registry.flag} --key id --compare amount.cents --compare tags"
     avro, _ = registry.avro(
-        {"id": "abc", "amount": [1, 2]}, id="string", amount={"type": "array", "items": "int"}
+        {"id": "abc", "tags": [1, 2]}, id="string", tags={"type": "array", "items": "int"}
     )
     proto, _ = registry.protobuf(proto_class("bank.Payment")(id="abc", amount={"cents": 3}, at=NOON))
     for good in (avro, proto):
@@ -273,6 +299,8 @@ def test_kafka_keys_are_read_by_their_schemas_only_where_the_topic_has_some(regi
     ]
     records = columns([value] * 5, [*(key for key, _ in keys), b"\0k"], [*(own for _, own in keys), None])
     assert outcomes(flags, records) == [encode_key({"id": 7})] * 4 + [b"s\0k"]
+    grown, _ = registry.avro({"id": 7, "zone": None}, None, MessageField.KEY, id="int", zone=["null", "int"])
+    assert outcomes(flags, columns([value], [grown])) == [encode_key({"id": 7})]
 
 
 def test_unknown_ids_are_asked_for_once_and_slowly(registry, monkeypatch):
@@ -283,6 +311,29 @@ def test_unknown_ids_are_asked_for_once_and_slowly(registry, monkeypatch):
         reading = read(f"{registry.flag} --key id", records)
     assert (len(reading.problems), len(registry.requests), len(pauses)) == (1000, 10, 10)
     assert str(reading.problems[0]) == "the schema registry has no schema with the id 256"
+
+
+def test_a_flood_of_unknown_ids_is_asked_for_in_turns_whose_answers_last(registry, monkeypatch):
+    clock = [1000.0]
+    monkeypatch.setattr(schemas, "time", SimpleNamespace(monotonic=lambda: clock[0], sleep=lambda _: None))
+    flags, records = f"{registry.flag} --key id", columns([b"\0\0\0\1%c\2a" % n for n in range(50)])
+    (context := copy_context()).run(FETCHED_AT.set, clock[0])
+    for asked in (20, 40):
+        clock[0] += 60
+        with pytest.raises(ConnectionError, match="many schema ids"):
+            context.run(outcomes, flags, records)
+        assert len(registry.requests) == asked
+    assert (context.run(outcomes, flags, records), len(registry.requests)) == (["unparseable"] * 50, 50)
+
+
+def test_a_flood_of_unknown_ids_holds_up_no_signal(registry, traffic, tmp_path):
+    traffic.send([Message(b"k", b"\0\0\1" + n.to_bytes(2, "big"), now_ms()) for n in range(20_000)])
+    with Inline(
+        tmp_path, traffic, rules=[*registry.flag.split(), "--key=id", "--allowed-lateness=1h"]
+    ) as job:
+        job.wait_for("it waited", lambda: "many schema ids" in job.output())
+        job.send_signal(signal.SIGTERM)
+        assert job.last_words()[0] == 0
 
 
 def test_an_id_that_was_unknown_is_asked_for_again(registry, monkeypatch):
@@ -320,6 +371,19 @@ def test_a_pipeline_holds_only_the_reference_to_a_secret(registry, monkeypatch):
     assert b"hunter2" not in pickle.dumps(parse)
     with pytest.raises(ValueError, match="compare=CONTENT doesn't go with a schema registry"):
         DeduplicateEvents("id", allowed_lateness=10, parse=parse, compare=CONTENT)
+
+
+@pytest.mark.parametrize("secret", ["hunter2\n", "hunter2 "])
+@pytest.mark.parametrize("setting", ["bearer.auth.token={}", "proxy=me:{}", "proxy=http://me:{}"])
+def test_no_error_shows_a_secret_that_the_client_refuses(registry, monkeypatch, setting, secret):
+    monkeypatch.setenv("SECRET", secret)
+    config = dict([setting.format("${env:SECRET}").split("=")])
+    if "bearer.auth.token" in config:
+        config["bearer.auth.credentials.source"] = "STATIC_TOKEN"
+        config |= {"bearer.auth.logical.cluster": "a", "bearer.auth.identity.pool.id": "b"}
+    with pytest.raises((ValueError, ConnectionError), match="schema registry") as raised:
+        ReadKafka.parse_registry(registry.url, config)(KafkaRecord(None, b"\0\0\0\0\1", [], 0))
+    assert "hunter2" not in str(raised.value)
 
 
 @pytest.mark.parametrize(

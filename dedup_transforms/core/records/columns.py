@@ -43,7 +43,7 @@ _ZEROED: Final = bytes.maketrans(b"123456789", b"0" * 9)
 
 def read_keys(keys: KeyReader | None, count: int, column: Callable[[Field], Column | None]) -> list[bytes]:
     """Gives b"" for each key that is left to the one-at-a-time reader."""
-    if keys is None or not (columns := _named_columns(keys.key, column)):
+    if keys is None or not (columns := _key_columns(keys, keys.key, column)):
         return [b""] * count
     parts = [_encode_keys(values, not keys.allows_placeholders) for values in columns]
     return parts[0] if len(parts) == 1 else join_columns(parts)
@@ -52,7 +52,7 @@ def read_keys(keys: KeyReader | None, count: int, column: Callable[[Field], Colu
 def read_compared(keys: KeyReader, count: int, column: Callable[[Field], Column | None]) -> list[bytes]:
     """The encoding of the fields of `compare`, or b"" as for a key."""
     parts = []
-    for values in map(as_list, _named_columns(keys.compare, column)):
+    for values in map(as_list, _key_columns(keys, keys.compare, column)):
         if set(map(type, values)).isdisjoint((NoneType, object)):
             parts.append(encode_column(values))
         else:
@@ -105,6 +105,16 @@ def _named_columns(names: object, column: Callable[[Field], Column | None]) -> l
         return []
     columns = [values for name in names if (values := column(name)) is not None]
     return columns if len(columns) == len(names) else []
+
+
+def _key_columns(keys: KeyReader, names: Any, column: Callable[[Field], Column | None]) -> list[Column]:
+    """None at all where one may hold a record that `keys` refuses."""
+    columns = _named_columns(names, column)
+    for name, values in zip(names, columns, strict=True) if columns and keys.whole_fields is not None else ():
+        is_plain = not isinstance(values, list) or {dict, list}.isdisjoint(map(type, values))
+        if not is_plain and name not in (keys.whole_fields or ()):
+            return []
+    return columns
 
 
 def _encode_keys(column: Column, is_checked: bool) -> list[bytes]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from decimal import Decimal
 from typing import Any, Final
 
@@ -43,6 +43,9 @@ class KeyReader:
     Both raise BadRecord for a record that they can't read. With `of_groups`, the key only
     names a group of records, as blank text or an empty list can.
     """
+
+    whole_fields: Collection[Field] | None = None
+    """Where a schema can add fields to a record: the only ones that may hold a whole one."""
 
     def __init__(
         self,
@@ -93,9 +96,13 @@ class KeyReader:
                 encoded = self._encode_content(record)
             elif isinstance(self.compare, tuple):
                 values = [get_field(record, name) for name in self.compare]
+                self._refuse_records(values, self.compare, "bad_payload", "the compared")
                 encoded = encode_content([None if v is MISSING else v for v in values], self.has_class_names)
             else:
-                encoded = encode_content(call(self.compare, record), self.has_class_names)
+                self._refuse_records(
+                    [value := call(self.compare, record)], [None], "bad_payload", "the payload"
+                )
+                encoded = encode_content(value, self.has_class_names)
         except Exception as error:
             what = "the payload can't be compared (ignore leaves a field out, and compare names some)"
             raise _blame(error, "bad_payload", what, record) from _cause(error)
@@ -118,7 +125,17 @@ class KeyReader:
             "ignore": repr(sorted(self.ignore, key=repr)),
         }
 
+    def _refuse_records(self, values: Sequence[Any], names: Sequence[Any], reason: Reason, what: str) -> None:
+        for value, name in zip(values, names, strict=True) if self.whole_fields is not None else ():
+            if _holds_record(value) and name not in (self.whole_fields or ()):
+                raise BadRecord(
+                    reason,
+                    f"{what}{_named(name)} holds a whole record or a map, and a retry under a newer schema"
+                    " could have more fields there: name those that count",
+                )
+
     def _encode_whole(self, value: Any, source: Field | None) -> bytes:
+        self._refuse_records([value], [source], "bad_key", "the key")
         if isinstance(value, tuple | list) and not isinstance(source, Name):
             encoded = self._encode_parts(tuple(value), range(len(value)))  # so (None, None) matches nothing
         elif (encoded := _encode_present(value)) == b"":
@@ -131,6 +148,7 @@ class KeyReader:
         return encoded
 
     def _encode_parts(self, values: tuple[Any, ...], names: Sequence[Field], is_part: bool = False) -> bytes:
+        self._refuse_records(values, names, "bad_key", "the key")
         is_part |= len(values) > 1
         for value, name in zip(values, names, strict=True):
             if isinstance(name, Expression) and isinstance(value, list):
@@ -249,6 +267,10 @@ def _encode_present(value: Any) -> bytes:
     """Gives b"" for a value that is missing, null, NaN or empty text."""
     encoded = b"" if value is MISSING else encode_key(value)
     return b"" if encoded in _BLANK_KEYS else encoded
+
+
+def _holds_record(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list | tuple) and any(map(_holds_record, value)))
 
 
 def _is_white_space(encoded: bytes) -> bool:

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from time import sleep
+from contextvars import copy_context
+from time import monotonic, sleep
 from typing import Final
 
 import numpy as np
@@ -21,6 +22,7 @@ from dedup_transforms.kafka.protocol.position import ERA, Place, Position, Span,
 from dedup_transforms.kafka.protocol.reading import Batch, name_topics, read_records
 from dedup_transforms.kafka.protocol.trial import Trial
 from dedup_transforms.kafka.protocol.watermark import WAKING, PartitionTime, awake, believe_idle
+from dedup_transforms.kafka.records import FETCHED_AT
 from dedup_transforms.log import LOGGER, warn
 
 _SURVEY_EVERY: Final = SECOND
@@ -75,7 +77,7 @@ class Reader:
         is_on_trial = plan.target and plan.target.has_trial and is_unread(position.values())
         self._trial = Trial(plan.settings) if is_on_trial else None
         self._unparsed: Fetch | None = None
-        self._failed_at = NEVER
+        self._failed_at, self._context = NEVER, copy_context()
         self._survey(Fetch(), require_topics(broker, plan.source.topics))
 
     def read(self, timeout: float) -> tuple[Batch, Reading] | None:
@@ -83,9 +85,11 @@ class Reader:
             sleep(timeout)
             return None
         fetch = self._unparsed or name_topics(self._plan.settings, self._cursor.read(timeout, self._most))
+        if not self._unparsed:
+            self._context.run(FETCHED_AT.set, monotonic())
         now, self._unparsed = self._clock(), None
         try:
-            reading = self._parse(fetch, now)
+            reading = self._context.run(self._parse, fetch, now)
         except Exception as error:
             if not is_passing(error):
                 raise

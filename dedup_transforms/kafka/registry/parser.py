@@ -62,7 +62,7 @@ class RegistryParser:
         if framed and any(self._registry().has_subject(f"{topic}-key") for topic in topics):
             parsed = self._read([keys[at] for at in framed], [ids[at] for at in framed], None)
             for at, key in zip(framed, Values.of_all(parsed).values, strict=True):
-                keys[at] = keys[at] if isinstance(key, BadRecord) else key
+                keys[at] = keys[at] if isinstance(key, BadRecord) else _without_nulls(key)
         return keys
 
     def _read(
@@ -86,3 +86,10 @@ class RegistryParser:
         from dedup_transforms.kafka.registry.schemas import registry_of
 
         return registry_of(self._settings)
+
+
+def _without_nulls(key: Any) -> Any:
+    """So that it stays the same when its schema gains a nullable field."""
+    if not isinstance(key, dict):
+        return key
+    return {name: _without_nulls(member) for name, member in key.items() if member is not None}

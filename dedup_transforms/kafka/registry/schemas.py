@@ -1,5 +1,7 @@
 """Asking the registry for schemas. Only its word that it lacks one is a record's fault."""
 
+import math
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -7,14 +9,15 @@ from functools import cache, partial
 from typing import Any, Final, TypeVar
 from uuid import UUID
 
-from cachetools import TTLCache
+from cachetools import LRUCache
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 from confluent_kafka.schema_registry.error import SchemaRegistryError
 
 from dedup_transforms.core.errors import BadRecord
 from dedup_transforms.core.records.parsed import Parsed
+from dedup_transforms.kafka.client.cursor import MOST_RECORDS
 from dedup_transforms.kafka.client.properties import NotOnThisMachine, resolve
-from dedup_transforms.kafka.records import read_events
+from dedup_transforms.kafka.records import FETCHED_AT, read_events
 from dedup_transforms.kafka.registry.avro import AvroDecoder
 from dedup_transforms.kafka.registry.protobuf import ProtobufDecoder, is_built_in
 
@@ -25,7 +28,9 @@ Found = TypeVar("Found")
 _NO_SUBJECT: Final = 40401
 _NO_SCHEMA: Final = 40403
 _LACKED_SECONDS: Final = 5
-_PAUSE_AFTER_A_MISS: Final = 0.05
+_MISSES_A_SECOND: Final = 20
+_QUOTED: Final = re.compile(r"(?<=header value) .*|(?<=proxy URL) .*|(?<=Invalid port):.*", re.DOTALL)
+"""Where the client's errors show a setting, which may be a secret."""
 # The client's own retries would keep the job from its signals and checkpoints.
 _DEFAULTS: Final = {"timeout": 10, "max.retries": 0}
 _NUMBERS: Final = ("timeout", "cache.", "max.retries", "retries.")
@@ -42,7 +47,8 @@ class Registry:
         self._settings, self._lock = dict(settings), threading.Lock()
         self._client: SchemaRegistryClient | None = None
         self._found: dict[bytes | str, Any] = {}
-        self._lacked = TTLCache[bytes | str, bool](1024, _LACKED_SECONDS)
+        self._lacked_at = LRUCache[bytes | str, float](4 * MOST_RECORDS)  # a batch's keys and values fit
+        self._misses = 0
 
     def connect(self) -> SchemaRegistryClient:
         """Sends no request. Raises ValueError for settings that the client doesn't take."""
@@ -58,9 +64,9 @@ class Registry:
             raise
         except FileNotFoundError:
             raise NotOnThisMachine("the schema registry's settings name a file that is not here") from None
-        except (ValueError, TypeError, OSError) as error:
+        except Exception as error:  # httpx has errors of its own
             raise ValueError(
-                f"the schema registry's client can't start with these settings: {error}"
+                f"the schema registry's client can't start with these settings: {_QUOTED.sub('', str(error))}"
             ) from None
 
     def decoder(self, frame: bytes) -> Decoder:
@@ -75,19 +81,24 @@ class Registry:
     def _ask(
         self, key: bytes | str, what: str, load: Callable[[SchemaRegistryClient], Found]
     ) -> Found | None:
+        """A flood of misses hands a reader back to its signals and checkpoints, and its answers last."""
         with self._lock:
-            if key not in self._found and key not in self._lacked:
+            fetched_at, now = FETCHED_AT.get(), time.monotonic()
+            is_lacked = (fetched_at or now) - self._lacked_at.get(key, -math.inf) < _LACKED_SECONDS
+            if key not in self._found and not is_lacked:
                 try:
                     self._client = self._client or self.connect()
                     self._found[key] = load(self._client)
                 except _Lacked:
-                    self._lacked[key] = True
-                    time.sleep(_PAUSE_AFTER_A_MISS)
+                    self._lacked_at[key], self._misses = now, self._misses + 1
+                    time.sleep(1 / _MISSES_A_SECOND)
+                    if fetched_at and now - fetched_at > 1 and not self._misses % _MISSES_A_SECOND:
+                        raise ConnectionError("they have many schema ids that the registry lacks") from None
                 except Exception as error:
                     self._client = None  # the next one reads its secrets anew
                     raise ConnectionError(
                         f"{what} can't be had from the schema registry at {self._settings['url']}:"
-                        f" {type(error).__name__}: {error}"
+                        f" {type(error).__name__}: {_QUOTED.sub('', str(error))}"
                     ) from None
             return self._found.get(key)
 
