@@ -2,14 +2,16 @@
 
 import pytest
 
-from dedup_transforms import DeduplicateEvents, KafkaJob
+from dedup_transforms import DeduplicateEvents, KafkaJob, log
 from dedup_transforms.cli.errors import UsageError
 from dedup_transforms.core.records.keys import encode_key
 from dedup_transforms.kafka.client.batch import Fetch, Run
+from dedup_transforms.kafka.errors import JobError
 from dedup_transforms.kafka.protocol.reading import name_topics
+from dedup_transforms.kafka.protocol.trial import Trial
 from dedup_transforms.kafka.records import KafkaRecord, KeyBesideValue, is_keyed_as_in_kafka
 from dedup_transforms.testing import run_stream
-from tests.kafka.values import columns, outcomes, settings_of
+from tests.kafka.values import columns, outcomes, read, settings_of
 
 A, B = "1.000000000000000001", "1.000000000000000002"
 
@@ -107,3 +109,16 @@ def test_a_function_of_ones_own():
 def test_refusals(flags, cause):
     with pytest.raises(UsageError, match=cause):
         settings_of(flags)
+
+
+def test_a_mistyped_compare_stops_a_new_job_with_a_backlog(caplog, monkeypatch):
+    def is_passed(flags, count):
+        records = columns([b'{"id": %d, "amount": 1}' % n for n in range(count)])
+        return Trial(settings_of(flags)).is_passed(records, read(flags, records))
+
+    monkeypatch.setattr(log, "_last_warned", {})
+    assert (is_passed("--key id --compare amount", 100), caplog.text) == (True, "")
+    assert is_passed("--key id --compare amuont", 99)
+    assert "Check their names" in caplog.text
+    with pytest.raises(JobError, match="none of the first 100 records has a field of --compare"):
+        is_passed("--key id --compare amuont", 100)

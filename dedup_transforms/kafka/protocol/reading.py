@@ -16,6 +16,7 @@ from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.client.batch import Columns, Fetch
 from dedup_transforms.kafka.protocol.position import Span, slices
 from dedup_transforms.kafka.records import TOPIC, TOPIC_HEADER, parse_batch
+from dedup_transforms.log import warn
 
 # As milliseconds these are the first months of 1970, and as seconds the years 2001 to 2286.
 _IN_SECONDS: Final = 1_000_000 * SECOND, 10_000_000 * SECOND
@@ -85,4 +86,6 @@ def read_records(
     known = Beside(parsed, len(records), {}, problems) if problems else parsed
     reading = Extractor(settings, **how).read(known, now, stamps)
     reading.problems.update({at: tombstone() for at in reading.problems if records.values[at] is None})
+    if settings.keys and settings.keys.compares_nothing(reading.rows):
+        warn("compare", "The fields of compare are all missing or null. Check their names.")
     return reading

@@ -22,7 +22,7 @@ class Trial:
     def __init__(self, settings: Settings) -> None:
         self.invalid = 0
         """How many records have failed so far. Tombstones say nothing of the settings, and don't count."""
-        self._parse, self._finding = settings.parse, ""
+        self._parse, self._keys, self._finding = settings.parse, settings.keys, ""
 
     def is_passed(self, records: Columns, reading: Reading) -> bool:
         """Raises JobError once too many have failed."""
@@ -35,6 +35,11 @@ class Trial:
                     f"none of the first {_MOST_INVALID} records is valid, so the job has stopped."
                     f" {self._finding}. If the flags are right, give --allow-invalid-start"
                 )
+        if len(reading.valid) >= _MOST_INVALID and self._keys and self._keys.compares_nothing(reading.rows):
+            raise JobError(
+                f"none of the first {len(reading.valid):,} records has a field of --compare, so conflicts"
+                " would pass for duplicates. If its names are right, give --allow-invalid-start"
+            )
         return bool(len(reading.valid))
 
     def say_waiting(self) -> None:
