@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from itertools import takewhile
 from typing import Final
 
 import numpy as np
@@ -52,8 +51,10 @@ class InlineJob:
             held, self.ledger = None, new_ledger(self._plan.settings.rules)
         lane = Lane(self._broker, self._plan, 0, entry, entry.position, entry.watermark)
         changes = lane.restore(held.number if held else -1)
-        self.ledger.apply(takewhile(lambda _: not should_stop(), changes), entry.floor)
-        self._held = None if should_stop() else entry
+        # Once ended it stays so, though a replica that the group has passed over may be chosen again.
+        going_on = iter(should_stop, True)
+        self.ledger.apply((own for own, _ in zip(changes, going_on, strict=False)), entry.floor)
+        self._held = None if next(going_on, True) else entry
 
     def follow(self, entries: Sequence[Entry]) -> bool:
         """Applies entries that another replica has written. Returns False if they need a `restore`."""

@@ -78,9 +78,12 @@ class World:
             attempt.step()
         raise TimeoutError("the job never came to the end of its input")
 
-    def run_inline(self, should_stop):
+    def inline_job(self):
         plan = replace(self.job().plan, job=INLINE, routing=Routing())
-        InlineJob(self.kafka, plan, lambda: self.kafka.now).run(should_stop)
+        return InlineJob(self.kafka, plan, lambda: self.kafka.now)
+
+    def run_inline(self, should_stop):
+        self.inline_job().run(should_stop)
 
     def _has_read_all(self, attempt):
         topics, coordinator = attempt.topology.plan.source.topics, attempt.coordinator
