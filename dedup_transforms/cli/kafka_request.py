@@ -15,7 +15,7 @@ from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.client.properties import read_properties
 from dedup_transforms.kafka.client.settings import ClientSettings
 from dedup_transforms.kafka.protocol.plan import INLINE, Plan, Source, Target, check_topics
-from dedup_transforms.kafka.protocol.table import TableInsert, table_name
+from dedup_transforms.kafka.protocol.table import TableInsert
 from dedup_transforms.kafka.records import value_of
 from dedup_transforms.sql.rows import BY_EVENT_TIME
 from dedup_transforms.sql.writer import SqlWriter
@@ -180,5 +180,4 @@ def _table(args: argparse.Namespace, arguments: dict[str, Any]) -> TableInsert |
         shared["order_by"] = args.order_by or BY_EVENT_TIME
     if args.keep == "latest" or arguments["key"] is CONTENT:
         shared["ignore"] = args.ignore
-    writer = SqlWriter(args.output_db, args.output_table, **shared | own)
-    return TableInsert(table_name(args.output_db, args.output_table), writer)
+    return TableInsert(SqlWriter(args.output_db, args.output_table, **shared | own))

@@ -34,6 +34,8 @@ class Database(abc.ABC):
     ROWS_SEE_EACH_OTHER: ClassVar[bool]
     """Whether each row of a `write` sees what those before it wrote."""
 
+    place: str
+    """It tells this database from others, and holds no secret."""
     _connection: Any = None
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Final
 
 import psycopg
+from psycopg.pq import Conninfo
 
 from dedup_transforms.core.errors import SettingError, brief
 from dedup_transforms.log import LOGGER
@@ -14,6 +15,7 @@ from dedup_transforms.sql.database import Database, Slot, Values, quoted
 from dedup_transforms.sql.watchdog import Watchdog
 
 _CONNECT_SECONDS: Final = 10
+_PLACE: Final = ("service", "host", "hostaddr", "port", "dbname", "options")
 # The server is read-only, as after a failover, or has ended a transaction that took too long.
 _PASSING_STATES: Final = ("25006", "25P03", "25P04")
 
@@ -54,6 +56,9 @@ class Postgres(Database):
         if given is None or any("@" in str(given.get(part)) for part in ("host", "port", "dbname")):
             raise SettingError("$url can't be read: percent-encode any special characters")
         self._settings: dict[str, Any] = given
+        defaults = {own.keyword.decode(): own.val.decode() for own in Conninfo.get_defaults() if own.val}
+        known = {"dbname": (defaults | given).get("user")} | defaults | given
+        self.place = " ".join(str(known.get(part, "")) for part in _PLACE)
         self._hosts = str(given.get("host")).count(",") + 1
         if self._hosts > 1:
             self._settings.setdefault("target_session_attrs", "read-write")

@@ -63,15 +63,15 @@ class Sqlite(Database):
     def __init__(self, path: str) -> None:
         if path in ("", ":memory:") or "?" in path:
             raise SettingError("$url must name a file, as in sqlite:///events.db")
-        self._path = os.path.abspath(path)  # A worker starts in a folder of its own.
+        self.place = os.path.abspath(path)  # A worker starts in a folder of its own.
 
     @contextlib.contextmanager
     def attempt(self, seconds: float) -> Iterator[None]:
         if self._connection is None:
             try:
-                self._connection = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
+                self._connection = sqlite3.connect(self.place, isolation_level=None, check_same_thread=False)
             except sqlite3.OperationalError as error:
-                raise ValueError(f"the database {brief(self._path)} can't be opened: {error}") from error
+                raise ValueError(f"the database {brief(self.place)} can't be opened: {error}") from error
         self.execute(f"PRAGMA busy_timeout = {int(1000 * min(seconds / 2, 5))}")
         yield
 

@@ -23,7 +23,7 @@ class Table:
 
     def __init__(self, statements: Inserts, patience: float = 60) -> None:
         """`patience` is for how many seconds a transaction is tried; with 0, it is tried once."""
-        self.name = statements.name
+        self.name, self.place = statements.name, statements.database.place
         self._statements = statements
         self._database = statements.database
         self._patience = patience

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from urllib.parse import urlsplit
 
 from dedup_transforms.kafka.client.batch import Columns
 from dedup_transforms.kafka.protocol.reading import Problem
@@ -11,18 +9,14 @@ from dedup_transforms.log import warn
 from dedup_transforms.sql.writer import SqlWriter
 
 
-def table_name(url: str, table: str) -> str:
-    """The same under any login."""
-    parts = urlsplit(url)
-    place = Path(parts.path[1:]).absolute() if parts.scheme == "sqlite" else parts.path
-    return f"{parts.netloc.rpartition('@')[2]}{place} {table}"
-
-
 @dataclass(frozen=True)
 class TableInsert:
-    name: str
     writer: SqlWriter
     count: Callable[[str, int], None] | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.writer.table.place} {self.writer.table.name}"
 
     def __call__(self, records: Columns) -> dict[int, Problem]:
         failed = self.writer.write(records.elements(), records.stamps().tolist())
