@@ -27,6 +27,8 @@ def with_config(
     finder.add_argument("--config", default=os.environ.get(f"{_PREFIX}CONFIG"))
     path = finder.parse_known_args(words)[0].config
     found = {} if path is None else {_flag(name, known): value for name, value in _read(path).items()}
+    for name in (name for name, value in found.items() if isinstance(value, dict)):
+        raise UsageError(f"{path}: take out the section [{name[2:]}], since settings stand at the top")
     if "--config" in found:
         raise UsageError(f"{path}: one file can't name another")
     variables = {
@@ -70,7 +72,7 @@ def _from_variable(name: str, action: argparse.Action) -> Any:
 
 def _words(flag: str, value: Any, known: dict[str, argparse.Action]) -> Iterator[str]:
     is_switch = known[flag].nargs == 0 if flag in known else isinstance(value, bool)
-    if is_switch != isinstance(value, bool) or isinstance(value, dict):
+    if is_switch != isinstance(value, bool):
         raise UsageError(f"{flag} takes {'true or false' if is_switch else 'text, a number or a list'}")
     if is_switch:
         yield from [flag] * value

@@ -75,8 +75,10 @@ def _connect(request: Request, stop: threading.Event) -> Broker:
     if warning := cap_warning(plan.settings.rules, "--max-keys"):
         LOGGER.warning("%s", warning)
     try:
-        outputs = [] if request.args.create_topics else plan.outputs.topics.values()
-        Preflight(request.client).require([*plan.source.topics, *outputs])
+        preflight = Preflight(request.client)
+        preflight.require(plan.source.topics)
+        if not request.args.create_topics:
+            preflight.require(plan.outputs.topics.values(), ": make it, or give --create-topics")
         broker = Broker(request.client, stop.is_set)
         if request.table:
             request.table.writer.check()

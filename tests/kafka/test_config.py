@@ -67,7 +67,7 @@ def test_secrets_and_the_variables_of_kubernetes_are_left_alone(parse):
         ('explain = "no"', {}, "--explain takes true or false"),
         ("", {"EXPLAIN": "maybe"}, "--explain takes true or false"),
         ("time = true", {}, "--time takes text"),
-        ("[kafka]\ntime = 't'", {}, "--kafka takes text"),
+        ("[kafka]\ntime = 't'", {}, "take out the section [kafka]"),
         ('time = ["a", "b"]', {}, "--time takes one value"),
         ("time = ", {}, "job.toml is not TOML"),
         ('config = "other.toml"', {}, "can't name another"),

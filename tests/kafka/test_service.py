@@ -93,6 +93,15 @@ def test_an_outage_is_told_once_and_its_lag_is_unknown(start, kafka):
         assert "FAIL [" not in said
 
 
+def test_an_input_that_is_deleted_is_told_and_its_lag_is_unknown(start, kafka, traffic):
+    kafka.create_topics({(other := f"{traffic.topic}-other"): 1})
+    job = start(f"--topic={other}")
+    job.wait_until("kafka_lag", lambda lag: lag == 0)
+    kafka.delete_topic(other)
+    assert "kafka_lag" not in job.wait_until("kafka_reachable", lambda is_reachable: not is_reachable)
+    assert f"It has no topic '{other}'" in job.output()
+
+
 def test_no_port_is_open_without_the_flag(start, tmp_path, traffic):
     def listening(job):
         sockets = {os.readlink(link) for link in Path(f"/proc/{job.pid}/fd").iterdir() if link.exists()}
@@ -123,7 +132,7 @@ def test_missing_outputs_are_made_like_the_input(start, kafka, traffic):
     kafka.create_topics({source: 3}, own)
     flags = [f"--topic={source}", f"--late-topic={made}"]
     status, words = start(*flags).last_words()
-    assert (status, f"no topic '{made}'" in words) == (2, True)
+    assert (status, f"no topic '{made}'" in words, "--create-topics" in words) == (2, True, True)
     start(*flags, "--create-topics").wait_until_started()
     broker = Broker(ClientSettings(kafka.address))
     found, config = broker.topics([made, traffic.topic_of("unique")]), broker.config(made)

@@ -11,6 +11,7 @@ from dedup_transforms.core.micros import SECOND
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.errors import JobError
 from dedup_transforms.kafka.protocol import entry
+from dedup_transforms.kafka.protocol.changelog import Changelog
 from dedup_transforms.kafka.protocol.plan import Source
 from dedup_transforms.kafka.records import parse_json
 from dedup_transforms.kafka.runner.checkpoint import ReaderCheckpoint
@@ -305,3 +306,27 @@ def test_each_version_opens_whole(version, lanes):
         world.send(key, time)
     world.run(world.job(lanes=lanes))
     assert world.verdicts() == ["duplicates", "late", "duplicates", "unique"]
+
+
+def test_a_restore_that_was_stopped_does_not_count_though_the_replica_is_chosen_again():
+    world = World(lateness=1000)
+    run_live(world, 100, 110)
+    job, last = world.inline_job(), Changelog(world.kafka, (PROGRESS, 0)).last()
+    answers = iter([False, True])
+    job.restore(last, lambda: next(answers, False))
+    assert len(job.ledger) < 20
+    job.restore(last, lambda: False)
+    assert len(job.ledger) == 20
+
+
+def test_the_advice_for_a_lost_unique_topic_has_its_records_written_again():
+    world = World()
+    world.send_in_order(100, 105)
+    world.run()
+    world.kafka.groups["lag"] = {("in", 0): 5, ("in", 1): 5}
+    world.kafka.make_anew("unique", 2)
+    with pytest.raises(JobError, match=f"delete the topic '{PROGRESS}', and start once with no --group-id"):
+        world.run(world.job(source=Source(("in",), "lag")))
+    del world.kafka.logs[PROGRESS]
+    world.run()
+    assert sum(stored is not None for log in world.kafka.logs["unique"] for stored in log) == 10

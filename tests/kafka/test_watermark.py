@@ -155,3 +155,13 @@ def test_records_with_one_fault_do_not_share_a_growing_stack():
 
     assert stack(50) == stack(1)
     assert stack(1)[0] == "missing_time"
+
+
+def test_the_lag_of_a_topic_that_is_gone_is_unknown(caplog):
+    partitions = Partitions()
+    assert partitions.reader.lag == 0
+    del partitions.kafka.logs["in"]
+    partitions.reader._cursor.close()
+    assert partitions.wait(60) == 50
+    assert partitions.reader.lag is None
+    assert "The input topic 'in' is gone" in caplog.text

@@ -43,7 +43,7 @@ class Preflight:
     def checked(self) -> bool:
         return self._admin is not None
 
-    def require(self, topics: Iterable[str]) -> None:
+    def require(self, topics: Iterable[str], advice: str = "") -> None:
         if self._admin is None:
             return
         try:
@@ -54,7 +54,7 @@ class Preflight:
         for topic in topics:
             if topic not in known:
                 raise ValueError(
-                    f"Kafka at {self._servers} has no topic {brief(topic)} that this user may see"
+                    f"Kafka at {self._servers} has no topic {brief(topic)} that this user may see{advice}"
                 )
 
     def _why_no_answer(self) -> str:

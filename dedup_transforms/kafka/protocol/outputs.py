@@ -116,8 +116,9 @@ class OutputTopics:
         if losses and not self._target.allow_lost_output:
             raise JobError(
                 f"{losses[0]}, so records that were emitted are gone, and their retries would be dropped. To"
-                f" write them again from the input, delete the topic {brief(self._target.progress)}. To go on"
-                " without them, start once with --allow-lost-output (allow_lost_output=True)"
+                f" write them again from the input, delete the topic {brief(self._target.progress)}, and"
+                " start once with no --group-id or --start-from. To go on without them, start once with"
+                " --allow-lost-output (allow_lost_output=True)"
             )
         for loss in dict.fromkeys(losses):
             LOGGER.warning("Going on, though %s.", loss)

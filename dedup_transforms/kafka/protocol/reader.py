@@ -104,7 +104,7 @@ class Reader:
         offsets = self._take_in(fetch, reading, now)
         has_surveyed = bool(fetch.lost) or not 0 <= now - self._surveyed_at < _SURVEY_EVERY
         if has_surveyed:
-            self._survey(fetch, self._describe(must=bool(fetch.lost)))
+            self._survey(fetch, self._describe(fetch))
         moved = {run.partition for run in fetch.runs}
         self._note_times(self._places.keys() if has_surveyed else moved, has_surveyed, now)
 
@@ -180,13 +180,16 @@ class Reader:
                 time = place.time
             self._places[partition] = replace(place, time=time, is_idle=own.is_idle)
 
-    def _describe(self, must: bool) -> dict[str, Topic]:
+    def _describe(self, fetch: Fetch) -> dict[str, Topic]:
+        if fetch.lost:  # it is said only once, so it can't wait for the next survey
+            return require_topics(self._broker, self._plan.source.topics)
         try:
-            return self._broker.topics(self._plan.source.topics, None if must else _SURVEY_SECONDS)
+            found = self._broker.topics(self._plan.source.topics, _SURVEY_SECONDS)
         except Interrupted:
-            if must:
-                raise
             return {}
+        for name in set(self._plan.source.topics) - found.keys():  # or a broker has only just started
+            warn(f"gone {name}", "The input topic %s is gone, and holds the watermark.", brief(name))
+        return found
 
     def _survey(self, fetch: Fetch, found: dict[str, Topic]) -> None:
         """Takes in new partitions and lost ones, and asks the brokers which are caught up."""
@@ -204,7 +207,8 @@ class Reader:
             is_gone = partition[0] in found and partition[1] >= found[partition[0]].partitions
             own.confirm(is_gone or lags.get(partition) == 0, now)
         believe_idle(self._times.values())
-        self.lag = sum(lags.values()) if found and len(ends) == len(present) else None
+        is_known = len(found) == len(self._plan.source.topics) and len(ends) == len(present)
+        self.lag = sum(lags.values()) if is_known else None
         self._surveyed_at = self._clock()
 
     def _follow(self, partition: Partition, topic: Topic, fetch: Fetch) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Final
 
+from dedup_transforms.core.errors import brief
 from dedup_transforms.core.micros import NEVER, SECOND, show_time
 from dedup_transforms.kafka.client.batch import Offsets, Partition
 from dedup_transforms.kafka.client.broker import Broker
@@ -108,6 +109,8 @@ class Monitor:
             found = self._broker.topics(
                 [*self.plan.source.topics, self.plan.outputs.progress], _ANSWER_SECONDS
             )
+            for name in set(self.plan.source.topics) - found.keys():
+                raise JobError(f"It has no topic {brief(name)}.")
             partitions = [(name, n) for name, topic in found.items() for n in range(topic.partitions)]
             ends = self._broker.known_ends(partitions, _ANSWER_SECONDS)
         except (Interrupted, JobError) as error:
