@@ -78,8 +78,8 @@ def _build(request: Request) -> Any:
         if args.create_topics:
             make_missing(Broker(request.client), request.plan)
         job.require_topics(*source.topics, *topics.values())
-        if request.table:
-            request.table.writer.check()  # or a wrong one would show only as a job that restarts for ever
+        if request.table:  # or a wrong one would show only as a job that restarts for ever
+            request.table.check(target, Broker(request.client) if job.can_log_in else None)
         records = job.read(
             source.topics,
             group_id=source.group_id,

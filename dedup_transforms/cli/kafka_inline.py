@@ -81,7 +81,7 @@ def _connect(request: Request, stop: threading.Event) -> Broker:
             preflight.require(plan.outputs.topics.values(), ": make it, or give --create-topics")
         broker = Broker(request.client, stop.is_set)
         if request.table:
-            request.table.writer.check()
+            request.table.check(plan.outputs, broker)
         if request.args.create_topics:
             make_missing(broker, plan)
     except (ConnectionError, Interrupted) as error:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Final, TypeVar
 
 from dedup_transforms.core.errors import SettingError, SettingTypeError, brief
@@ -53,6 +54,11 @@ class Table:
         finally:
             self.close()
 
+    def exists(self) -> bool:
+        """Tries once, and leaves no connection."""
+        with closing(self):
+            return self._patiently(lambda: self._check(lambda: self._database.exists(self.name)), 0)
+
     def close(self) -> None:
         self._is_open = False
         self._database.close()
@@ -96,10 +102,10 @@ class Table:
                     raise self._unusable(error) from error
             return error
 
-    def _check(self, work: Callable[[], None], locks: Sequence[int] = ()) -> None:
+    def _check(self, work: Callable[[], T], locks: Sequence[int] = ()) -> T:
         try:
             with self._database.transaction(locks):
-                work()
+                return work()
         except Exception as error:
             if self._database.may_pass(error):
                 raise

@@ -240,6 +240,7 @@ def test_an_entry_in_many_pieces_is_read_whole(monkeypatch):
 
 def test_other_settings_are_refused_by_name_and_fence_nobody():
     world = World()
+    world.send("k", 100)
     world.run()
     writers = dict(world.kafka.writers)
     world.settings = Settings.of("n", "t", 5, parse=parse_json)

@@ -1,9 +1,15 @@
 """A job that fills only a table has its progress by that table's name."""
 
+import random
+from dataclasses import replace
+
 import pytest
 
+from dedup_transforms.kafka.errors import JobError
+from dedup_transforms.kafka.protocol.plan import Source, Target
 from dedup_transforms.kafka.protocol.table import TableInsert
 from dedup_transforms.sql.writer import SqlWriter
+from tests.kafka.simulator import Kafka
 
 
 def name(url, table="payments"):
@@ -38,3 +44,18 @@ def test_nor_do_those_that_the_environment_names(monkeypatch):
 def test_another_login_keeps_the_progress():
     first = name("postgresql://me:old@db/shop")
     assert first == name("postgres://you:new@db:5432/shop?sslmode=require") != name("postgres://db/shop", "b")
+
+
+def test_a_table_that_is_gone_is_not_made_anew_unasked(tmp_path):
+    kafka = Kafka(random.Random(0), {})
+    insert = TableInsert(SqlWriter(f"sqlite:///{tmp_path}/shop.db", "payments", "id"))
+    target = Target.of(Source(("in",)), {}, insert)
+    insert.check(target, kafka)
+    kafka.make_anew(target.progress)
+    insert.check(target, kafka)
+    (tmp_path / "shop.db").unlink()
+    for _ in range(2):
+        with pytest.raises(JobError, match=f"'payments' is gone.*delete the topic '{target.progress}'"):
+            insert.check(target, kafka)
+    insert.check(replace(target, allow_lost_output=True), kafka)
+    insert.check(target, kafka)

@@ -112,7 +112,7 @@ class OutputTopics:
             if epoch != place.epoch and place.offset:
                 doubtful[place.partition] = place.offset, place.epoch
         cuts |= self._broker.cuts(doubtful)
-        losses += [_was_cut(furthest[partition], cut) for partition, cut in cuts.items()]
+        losses += [furthest[partition].was_cut(cut) for partition, cut in cuts.items()]
         if losses and not self._target.allow_lost_output:
             raise JobError(
                 f"{losses[0]}, so records that were emitted are gone, and their retries would be dropped. To"
@@ -155,8 +155,3 @@ def make_missing(broker: Broker, plan: Plan) -> None:
             config["max.message.bytes"] = str(min(largest + _HEADERS_BYTES, 2**31 - 1))
         broker.create(name, like.partitions, config | _KEEPS_ALL, like.replicas)
         LOGGER.info("Made the topic %s.", name)
-
-
-def _was_cut(place: Place, cut: int) -> str:
-    name, number = place.partition
-    return f"the log of partition {number} of {brief(name)} was cut from offset {place.offset} to {cut}"

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from dedup_transforms.core.errors import brief
 from dedup_transforms.core.micros import NEVER
 from dedup_transforms.kafka.client.batch import NO_EPOCH, Offsets, Partition
 
@@ -33,6 +34,13 @@ class Place(msgspec.Struct, frozen=True, array_like=True):
     time: int = NEVER
     """What its records are believed to have reached."""
     is_idle: bool = False
+
+    def was_cut(self, to: int) -> str:
+        name, number = self.partition
+        return (
+            f"the log of partition {number} of {brief(name)} was cut from offset {self.offset % ERA} to {to},"
+            " as by an unclean election"
+        )
 
 
 Position = dict[Partition, Place]

@@ -154,7 +154,7 @@ class Reader:
         for run, own in fetch.slices():
             place = self._places[run.partition]
             if run.offsets[0] < place.offset % ERA:  # where there were only markers before
-                place = self._lose(place, run.offsets[0], _was_cut(place, run.offsets[0]))
+                place = self._lose(place, run.offsets[0], place.was_cut(run.offsets[0]))
             era, anchor = place.offset // ERA * ERA, run.offsets[-1] + 1
             self._places[run.partition] = replace(place, offset=era + anchor, anchor=anchor, epoch=run.epoch)
             offsets.append(np.array(run.offsets, np.int64) + era)
@@ -226,7 +226,7 @@ class Reader:
             start, end = (ask([partition])[partition] for ask in (self._broker.starts, self._broker.ends))
             if cut is not None or end < offset:
                 cut = max(end if cut is None else cut, start)
-                place = self._lose(place, cut, _was_cut(place, cut))
+                place = self._lose(place, cut, place.was_cut(cut))
             elif offset < start:
                 cause = f"offset {offset} in partition {partition[1]} of {name} is no longer in Kafka"
                 place = self._lose(place, start, cause)
@@ -252,11 +252,3 @@ class Reader:
         LOGGER.warning("Going on from offset %s, though %s.", offset, cause)
         era = place.offset // ERA + (offset <= place.offset % ERA)
         return Place(place.partition, place.topic_id, era * ERA + offset)
-
-
-def _was_cut(place: Place, cut: int) -> str:
-    name, number = place.partition
-    return (
-        f"the log of partition {number} of {brief(name)} was cut from offset {place.offset % ERA} to {cut},"
-        " as by an unclean election"
-    )

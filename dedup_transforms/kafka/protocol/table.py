@@ -3,7 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from dedup_transforms.core.errors import brief
 from dedup_transforms.kafka.client.batch import Columns
+from dedup_transforms.kafka.client.broker import Broker
+from dedup_transforms.kafka.errors import JobError
+from dedup_transforms.kafka.protocol.plan import Target
 from dedup_transforms.kafka.protocol.reading import Problem
 from dedup_transforms.log import warn
 from dedup_transforms.sql.writer import SqlWriter
@@ -17,6 +21,18 @@ class TableInsert:
     @property
     def name(self) -> str:
         return f"{self.writer.table.place} {self.writer.table.name}"
+
+    def check(self, target: Target, broker: Broker | None) -> None:
+        """Makes the table if it is missing, unless the job would go on after the rows that it had."""
+        table, is_strict = self.writer.table, not (target.unique or target.allow_lost_output)
+        # In this order, since a replica makes the table before the topic.
+        if broker and is_strict and broker.topics([target.progress]) and not table.exists():
+            raise JobError(
+                f"the table {brief(table.name)} is gone, with the rows that this job wrote. To fill it again,"
+                f" delete the topic {brief(target.progress)}, and start once with no --group-id or"
+                " --start-from. To go on without them, start once with --allow-lost-output"
+            )
+        table.check()
 
     def __call__(self, records: Columns) -> dict[int, Problem]:
         failed = self.writer.write(records.elements(), records.stamps().tolist())
