@@ -65,11 +65,11 @@ class Job:
         wait_for("the command to end", lambda: self.client.exit_code is not None)
         return self.client.exit_code
 
-    def refusal(self) -> str:
+    def refusal(self, status: int = 2) -> str:
         """The one line with which the command gave up."""
         self.wait_for_exit()
         lines = self.client.output().splitlines()
-        if self.client.exit_code != 2 or len(lines) != 1:
+        if self.client.exit_code != status or len(lines) != 1:
             raise ClusterError(f"the command exited with {self.client.exit_code}, and said {lines}")
         return lines[0]
 

@@ -118,7 +118,7 @@ def test_a_wrong_password_gets_one_line_without_it(flink, kafka, traffic, tmp_pa
     config = tmp_path / "client.properties"
     config.write_text(kafka.sasl_config.read_text().replace(kafka.password, "hunter2"))
     with command(flink, traffic, "sharded", f"--kafka-config={config}", address=kafka.sasl_address) as job:
-        assert job.refusal() == f"dedup-transforms: Kafka at {kafka.sasl_address} refused the login"
+        assert job.refusal(1) == f"dedup-transforms: Kafka at {kafka.sasl_address} refused the login"
 
 
 def test_an_unreachable_job_server_gets_one_line(traffic, capsys, monkeypatch):
@@ -127,7 +127,7 @@ def test_an_unreachable_job_server_gets_one_line(traffic, capsys, monkeypatch):
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         flags = ["--key=id", "--allowed-lateness=1m", f"--job_endpoint={address}"]
-        assert main(["kafka", *traffic.flags(), *flags]) == 2
+        assert main(["kafka", *traffic.flags(), *flags]) == 1
     assert capsys.readouterr().err == f"dedup-transforms: no Beam job server can be reached at {address}\n"
 
 
@@ -136,5 +136,5 @@ def test_an_unreachable_job_manager_gets_one_line(traffic, capsys):
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         flags = ["--key=id", "--allowed-lateness=1m", f"--flink_master={address}"]
-        assert main(["kafka", *traffic.flags(), *flags]) == 2
+        assert main(["kafka", *traffic.flags(), *flags]) == 1
     assert capsys.readouterr().err == f"dedup-transforms: no Flink JobManager can be reached at {address}\n"
