@@ -35,7 +35,7 @@ def test_it_follows_the_sources_watermark_once_each_partition_has_had_a_record(f
         if layout != "by_time":  # Its keys go half an hour at a time.
             job.wait_for("no key was held", lambda: set(job.metrics("keys_held")) == {0})
     check(traffic, LATENESS)
-    assert dict(traffic.received()[-1].message.headers)["dedup-reason"] == b"unparseable"
+    assert dict(traffic.received()[-1].message.headers)["dedup-reason"] == b"tombstone"
 
 
 def test_a_stop_fires_no_window_and_a_drain_fires_all(flink, traffic, layout, tmp_path):
