@@ -202,7 +202,9 @@ def delays(cluster: Cluster, side: str, seconds: int, *flags: str, partitions: i
             for record in itertools.islice(records, PACE // 100):
                 record["time"] += began - START_MS
                 sent.setdefault(record["id"], now_ms())
-                producer.produce(source, json.dumps(record), record["id"], timestamp=record["time"])
+                # One request a step: one for each record would take most of a core from the job.
+                value, partition = json.dumps(record), step % partitions
+                producer.produce(source, value, record["id"], partition, timestamp=record["time"])
             if side == "sharded" and step % 37 == 0:
                 lag = job.watermark_lag()
                 if lag is not None and lag < 5 and first_known is None:

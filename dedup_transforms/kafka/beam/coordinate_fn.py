@@ -1,5 +1,6 @@
 """The splittable DoFn around the coordinator. Its restriction is the job's checkpoint."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import repeat
@@ -29,8 +30,11 @@ from dedup_transforms.kafka.runner.checkpoint import ReaderCheckpoint
 from dedup_transforms.kafka.runner.coordinator import Coordinator, Step
 from dedup_transforms.kafka.runner.messages import PendingBatch
 
-_STEPS_IN_A_CALL: Final = 4
+_BATCHES_IN_A_CALL: Final = 4
+_SECONDS_OF_OPENING: Final = 2
 _MOST_IN_FLIGHT: Final = 16
+_BETWEEN_TICKS: Final = 0.3
+"""Seconds. A tick costs a message from each reader to each shard, however few records it finds."""
 _ALARM: Final = b"alarm at "
 _ALARM_SLEEP: Final = 10 * 365 * 86_400 * SECOND
 
@@ -113,13 +117,13 @@ class CoordinateFn(WiredFn):
             return
         running = self._resume(ReaderCheckpoint.decode(tracker.current_restriction()))
         coordinator = running.coordinator
-        for _step in range(_STEPS_IN_A_CALL):
-            if self._must_wait(coordinator):
-                break
+        step, batches, deadline = Step(is_busy=True), 0, time.monotonic() + _SECONDS_OF_OPENING
+        while step.is_busy and batches < _BATCHES_IN_A_CALL and not self._must_wait(coordinator):
             stamp = _watermark(coordinator.checkpoint)  # the same in a replay, however its calls fall
             step = coordinator.step()
             yield from self._send(step, stamp)
-            if not step.is_busy:
+            batches += bool(step.batch)
+            if not batches and time.monotonic() > deadline:  # an opening has a step for each old change
                 break
         if coordinator.own and coordinator.own.reader.lag is not None:
             gauge("kafka_lag", coordinator.own.reader.lag)
@@ -128,7 +132,8 @@ class CoordinateFn(WiredFn):
         watermark = Timestamp(micros=_watermark(coordinator.checkpoint))
         estimator.set_watermark(max(watermark, estimator.current_watermark() or watermark))
         tracker.try_claim(encode(coordinator.checkpoint))
-        tracker.defer_remainder(Duration())
+        has_ticked = any(sent.tag == names.TICKS for sent in step.sent)
+        tracker.defer_remainder(Duration(_BETWEEN_TICKS if has_ticked else 0))
 
     def _must_wait(self, coordinator: Coordinator) -> bool:
         if not (coordinator.own and self.wired().topology.shards):
