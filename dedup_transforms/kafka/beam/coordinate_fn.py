@@ -20,7 +20,7 @@ from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.micros import SECOND
 from dedup_transforms.core.shard.ladder import END_OF_TIME, START_OF_TIME, TIMER_STEP
 from dedup_transforms.core.shard.messages import encode
-from dedup_transforms.kafka.beam.parts import COMMITTERS, WiredFn, element_stamps, tagged
+from dedup_transforms.kafka.beam.parts import BATCHES_IN_A_CALL, COMMITTERS, WiredFn, element_stamps, tagged
 from dedup_transforms.kafka.client.batch import Offsets
 from dedup_transforms.kafka.client.broker import Broker
 from dedup_transforms.kafka.errors import JobError
@@ -30,7 +30,6 @@ from dedup_transforms.kafka.runner.checkpoint import ReaderCheckpoint
 from dedup_transforms.kafka.runner.coordinator import Coordinator, Step
 from dedup_transforms.kafka.runner.messages import PendingBatch
 
-_BATCHES_IN_A_CALL: Final = 4
 _SECONDS_OF_OPENING: Final = 2
 _MOST_IN_FLIGHT: Final = 16
 _BETWEEN_TICKS: Final = 0.3
@@ -118,7 +117,7 @@ class CoordinateFn(WiredFn):
         running = self._resume(ReaderCheckpoint.decode(tracker.current_restriction()))
         coordinator = running.coordinator
         step, batches, deadline = Step(is_busy=True), 0, time.monotonic() + _SECONDS_OF_OPENING
-        while step.is_busy and batches < _BATCHES_IN_A_CALL and not self._must_wait(coordinator):
+        while step.is_busy and batches < BATCHES_IN_A_CALL and not self._must_wait(coordinator):
             stamp = _watermark(coordinator.checkpoint)  # the same in a replay, however its calls fall
             step = coordinator.step()
             yield from self._send(step, stamp)

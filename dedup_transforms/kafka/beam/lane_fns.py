@@ -1,6 +1,5 @@
 """The DoFns around the readers, and around each lane's sequencer and committer."""
 
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
@@ -17,7 +16,14 @@ from dedup_transforms.core.micros import LATEST
 from dedup_transforms.core.rules.rules import Verdict
 from dedup_transforms.core.shard.ladder import END_OF_TIME, START_OF_TIME
 from dedup_transforms.core.shard.messages import encode
-from dedup_transforms.kafka.beam.parts import COMMITTERS, Parts, WiredFn, element_stamps, tagged
+from dedup_transforms.kafka.beam.parts import (
+    BATCHES_IN_A_CALL,
+    COMMITTERS,
+    Parts,
+    WiredFn,
+    element_stamps,
+    tagged,
+)
 from dedup_transforms.kafka.client.cursor import MOST_RECORDS
 from dedup_transforms.kafka.errors import Interrupted, JobError
 from dedup_transforms.kafka.protocol.generation import continuing
@@ -28,9 +34,8 @@ from dedup_transforms.kafka.runner import messages, names
 from dedup_transforms.kafka.runner.committer import Committer, CommitterState
 from dedup_transforms.kafka.runner.messages import Prepare, Sent, Tick
 from dedup_transforms.kafka.runner.sequencer import LOST_MEMORY, Sequencer
-from dedup_transforms.kafka.runner.sharing import SharingReader, is_full
+from dedup_transforms.kafka.runner.sharing import FULL_BATCH, SharingReader, is_full
 
-_SECONDS_IN_A_TICK: Final = 1.0
 _INVALID_BEFORE: Final = Problem("unparseable", "it was invalid when it was first read")
 # Nothing is stored in it. A runner gives all of a key's elements to one worker only if a step has state.
 _KEYED: Final = userstate.ReadModifyWriteStateSpec(names.ATTEMPT_STATE, BytesCoder())
@@ -52,11 +57,11 @@ class ReadFn(WiredFn):
         self._have_read.add(key)
         tick = messages.decode_tick(message[1])
         sharing = _READERS.get(self.wired().job, key, tick.attempt, lambda: self._new_reader(key, tick))
-        deadline, is_busy = time.monotonic() + _SECONDS_IN_A_TICK, True
-        while is_busy and time.monotonic() < deadline:
+        for _batch in range(BATCHES_IN_A_CALL):
             batch, sent = sharing.read(tick.number)
             yield from _outputs(sent)
-            is_busy = is_full(batch)
+            if not is_full(batch) or sharing.reader.unread < FULL_BATCH:
+                break  # one that had caught up would go on to send many small batches
         if sharing.reader.lag is not None:
             gauge("kafka_lag", sharing.reader.lag)
 

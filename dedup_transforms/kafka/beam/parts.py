@@ -21,6 +21,9 @@ from dedup_transforms.kafka.runner.messages import Topology
 
 Part = TypeVar("Part")
 
+BATCHES_IN_A_CALL: Final = 4
+"""Flink holds them all in its heap, and takes no checkpoint, until the call ends."""
+
 
 @dataclass(frozen=True)
 class Wiring:

@@ -65,6 +65,8 @@ class Reader:
     ) -> None:
         self.lag: int | None = None
         """How many offsets were left to read, if the brokers answered when they were last asked."""
+        self.unread = 0
+        """How many the last batch left in its own partitions."""
         self._broker, self._plan, self._clock, self._pause = broker, plan, clock, pause
         self._number, self._count = number, count
         self._places = {part: place for part, place in awake(position).items() if self._owns(part)}
@@ -162,9 +164,11 @@ class Reader:
         for partition, offset in fetch.reached.items():
             if (ahead := offset - (place := self._places[partition]).offset % ERA) > 0:
                 self._places[partition] = replace(place, offset=place.offset + ahead)
+        self.unread = 0
         for partition, parts in seen.items():
             unread = max(fetch.ends[partition] - self._places[partition].offset % ERA, 0)
             self._times[partition].observe(np.concatenate(parts), unread, now)
+            self.unread += unread
         return offsets
 
     def _note_times(self, partitions: Iterable[Partition], has_surveyed: bool, now: int) -> None:

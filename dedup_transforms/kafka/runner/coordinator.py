@@ -35,6 +35,7 @@ from dedup_transforms.kafka.runner.sharing import SharingReader, is_full
 from dedup_transforms.log import LOGGER
 
 _FOLLOW_SECONDS: Final = 0.02
+_READS_IN_A_TICK: Final = 8
 
 
 class Step(NamedTuple):
@@ -114,7 +115,9 @@ class Coordinator:
                     self._follow(tail, 0)
                     yield step
             while True:
-                self._follow(tail, _FOLLOW_SECONDS)
+                for _ in range(_READS_IN_A_TICK):
+                    if not self._follow(tail, _FOLLOW_SECONDS):
+                        break
                 self._move(tick=self.checkpoint.tick + 1)
                 tick = Tick(self.attempt, self.checkpoint.tick, generation, list(start.values()))
                 yield Step([Sent(names.TICKS, key, tick) for key in self._topology.reader_keys])
@@ -164,10 +167,11 @@ class Coordinator:
                 self._pass([span.end for span in batch.spans] if batch else [])
                 yield Step(sent, batch, is_full(batch))
 
-    def _follow(self, tail: Tail, timeout: float) -> None:
+    def _follow(self, tail: Tail, timeout: float) -> bool:
+        """Whether there were new entries."""
         assert self.checkpoint.held
         numbers = list(self.checkpoint.held.numbers)
-        for lane, entry in tail.read(timeout):
+        for lane, entry in (entries := tail.read(timeout)):
             if entry.generation.id != self.checkpoint.generation or entry.is_closed:
                 raise Fenced
             numbers[lane], self._watermarks[lane] = entry.number, entry.watermark
@@ -177,6 +181,7 @@ class Coordinator:
         self._move(held=replace(self.checkpoint.held, numbers=numbers))
         if len(self._watermarks) == len(numbers):
             self._move(watermark=max(self.checkpoint.watermark, min(self._watermarks.values())))
+        return bool(entries)
 
     def _pass(self, places: list[Place]) -> None:
         if places:

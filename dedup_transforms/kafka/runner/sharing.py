@@ -17,12 +17,12 @@ from dedup_transforms.kafka.runner import names
 from dedup_transforms.kafka.runner.messages import PendingBatch, Sent, Share, Topology
 
 _READ_SECONDS: Final = 0.05
-_FULL_BATCH: Final = 500
+FULL_BATCH: Final = 500
 
 
 def is_full(batch: Batch | None) -> bool:
     """Whether more is likely to be waiting."""
-    return batch is not None and len(batch.records) >= _FULL_BATCH
+    return batch is not None and len(batch.records) >= FULL_BATCH
 
 
 class SharingReader:
