@@ -42,6 +42,7 @@ def test_a_restored_job_remembers(flink, traffic, layout):
     check(traffic, LONG)
 
 
+@pytest.mark.long
 def test_lateness_may_be_lowered_and_raised(flink, traffic, layout):
     old, recent = events(age=60), events()
     with command(flink, traffic, layout, f"--allowed-lateness={LONG}") as job:
