@@ -198,6 +198,7 @@ def open_consumer(kafka: Kafka, topics: Iterable[str]) -> Any:
     settings = {
         "group.id": "unused",
         "enable.auto.commit": False,
+        "auto.offset.reset": "earliest",  # a new topic's leader may miss the first question
         "fetch.wait.max.ms": 100,
         "socket.timeout.ms": 10_000,
         "isolation.level": "read_committed",

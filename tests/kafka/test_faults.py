@@ -140,7 +140,7 @@ def allow(kafka, traffic, *uses, but=None):
     assert {use for use, *_ in rows} >= set(uses)
     names = {
         "INPUT": [traffic.topic],
-        "OUTPUT": list(map(traffic.topic_of, OUTPUTS)),
+        "OUTPUT": list(map(traffic.topic_of, (*OUTPUTS, "missing"))),
         "GROUP": [traffic.topic],
     }
     wanted = [
@@ -167,8 +167,7 @@ def constant(name):
 
 def test_the_manual_s_acls_are_enough_inline(kafka, traffic, run):
     allow(kafka, traffic, "Every job", "Inline", "`--group-id`", "`--create-topics`")
-    flags = f"--group-id={traffic.topic}", "--create-topics", f"--late-topic={traffic.topic_of('superseded')}"
-    kafka.delete_topic(traffic.topic_of("superseded"))
+    flags = f"--group-id={traffic.topic}", "--create-topics", f"--late-topic={traffic.topic_of('missing')}"
 
     def replica():
         return run(traffic, *flags, config=limited(kafka), address=kafka.sasl_address)
