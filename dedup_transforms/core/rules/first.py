@@ -29,7 +29,7 @@ from dedup_transforms.core.rules.table import DIGEST, HIGH, LOW, TIME, MarkTable
 _Outcome = tuple[Verdicts, Rows, Rows, ArrayLike]
 """The verdicts of some records, the marks to hold afterwards, the new ones, and the times that they met."""
 
-_APPLIED_AT_ONCE: Final = 4 << 20
+_APPLIED_AT_ONCE: Final = 24 << 20  # fewer at once would have the table grow, and so be copied, more often
 
 
 def running_maximum(times: NDArray[np.int64], is_first: NDArray[np.bool_]) -> NDArray[np.int64]:
