@@ -2,6 +2,7 @@
 
 import socket
 
+import apache_beam as beam
 import pytest
 
 from dedup_transforms import KafkaJob
@@ -12,6 +13,10 @@ from dedup_transforms.kafka.client.properties import read_properties
 KEY = "--key id --allowed-lateness 1m"
 OUT = "--output-topic out --discard late,invalid"
 REMOTE = "--job_endpoint {server}"
+
+on_flink = pytest.mark.skipif(
+    tuple(map(int, beam.__version__.split(".")[:2])) < (2, 77), reason="this Beam is refused for Flink first"
+)
 
 
 @pytest.fixture
@@ -84,7 +89,11 @@ def complaint(server, capsys):
         (f"{KEY} {OUT} --kafka-config /no/such.properties", "/no/such.properties"),
         (f"{KEY} {OUT} --savepoint_pth x", "did you mean --savepoint_path?"),
         (f"{KEY} {OUT} --savepoint_path=", "--savepoint_path is empty"),
-        (f"{KEY} {OUT} {REMOTE} --bootstrap-servers kafka", "must be HOST:PORT, not 'kafka'"),
+        pytest.param(
+            f"{KEY} {OUT} {REMOTE} --bootstrap-servers kafka",
+            "must be HOST:PORT, not 'kafka'",
+            marks=on_flink,
+        ),
     ],
 )
 def test_a_mistake_gets_one_line(complaint, flags, cause):
@@ -92,24 +101,32 @@ def test_a_mistake_gets_one_line(complaint, flags, cause):
 
 
 @pytest.mark.parametrize(
-    "flags", ["", "--keep latest --time t --discard conflicts", f"{REMOTE} --max_bundle_size 9"]
+    "flags",
+    [
+        "",
+        "--keep latest --time t --discard conflicts",
+        pytest.param(f"{REMOTE} --max_bundle_size 9", marks=on_flink),
+    ],
 )
 def test_a_broker_that_is_down_is_no_wrong_setting(complaint, flags):
     assert "no Kafka broker can be reached at 127.0.0.1:" in complaint(f"{KEY} {OUT} {flags}", status=1)
 
 
+@on_flink
 def test_no_java_gets_one_line(complaint, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("JAVA_HOME", raising=False)
     assert "Java was not found" in complaint(f"{KEY} {OUT} --flink_master {{server}}")
 
 
+@on_flink
 def test_a_port_that_is_not_kafka_gets_one_line(complaint, server, monkeypatch):
     monkeypatch.setattr(preflight, "TIMEOUT_SECONDS", 0.5)
     server.listen()
     assert "does not answer as a Kafka broker" in complaint(f"{KEY} {OUT} {REMOTE}", status=1)
 
 
+@on_flink
 def test_a_program_is_refused_a_misspelt_savepoint():
     with pytest.raises(ValueError, match="did you mean --savepoint_path"):
         KafkaJob("127.0.0.1:1", ["--savepoint-path=/x"])

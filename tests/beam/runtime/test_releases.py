@@ -52,5 +52,5 @@ def test_every_module_imports():
         try:
             importlib.import_module(name)
         except ModuleNotFoundError as error:
-            if error.name not in ("psycopg", "redis"):  # the extras
+            if error.name not in ("httpx", "psycopg", "redis"):  # the extras
                 raise
