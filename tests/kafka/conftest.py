@@ -7,7 +7,7 @@ import pytest
 from cluster.kafka import Kafka
 from cluster.traffic import Traffic
 from tests.conftest import missing
-from tests.kafka.inline import Inline
+from tests.kafka.inline import Inline, Replica
 
 PATIENT = ("--key=event_id", "--time=created_at", "--allowed-lateness=1h")
 
@@ -43,6 +43,13 @@ def new_traffic(kafka):
             return stack.enter_context(contextlib.closing(Traffic(kafka, partitions, config)))
 
         yield new
+
+
+@pytest.fixture
+def start(tmp_path, traffic):
+    """Starts replicas on `traffic`."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags, **more: stack.enter_context(Replica(tmp_path, traffic, *flags, **more))
 
 
 @pytest.fixture

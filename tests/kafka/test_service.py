@@ -1,19 +1,16 @@
 """What an operator sees of the inline command, on a real broker."""
 
-import contextlib
 import json
 import os
 import socket
 from pathlib import Path
-
-import pytest
 
 from cluster.processes import HOST
 from cluster.traffic import Message, now_ms
 from dedup_transforms.kafka.client.broker import Broker
 from dedup_transforms.kafka.client.settings import ClientSettings
 from tests.flink.steps import events
-from tests.kafka.inline import Inline, Replica, pair
+from tests.kafka.inline import Inline, pair
 
 IMPATIENT = (
     "-c",
@@ -22,12 +19,6 @@ IMPATIENT = (
     "\nmonitor.STUCK_SECONDS = 8; sys.exit(main())",
     "kafka",
 )
-
-
-@pytest.fixture
-def start(tmp_path, traffic):
-    with contextlib.ExitStack() as stack:
-        yield lambda *flags, **more: stack.enter_context(Replica(tmp_path, traffic, *flags, **more))
 
 
 def parse_when_free(record):

@@ -20,7 +20,7 @@ from dedup_transforms.kafka.client.broker import Broker
 from dedup_transforms.kafka.errors import Fenced, Interrupted
 from dedup_transforms.kafka.inline import InlineJob
 from tests.flink.steps import events
-from tests.kafka.inline import LATENESS, RULES, Replica, history_faults, pair
+from tests.kafka.inline import LATENESS, RULES, history_faults, pair
 
 BLIND_STANDBY = (
     "-c",
@@ -31,12 +31,6 @@ BLIND_STANDBY = (
     "\nsys.exit(main())",
     "kafka",
 )
-
-
-@pytest.fixture
-def start(tmp_path, traffic):
-    with contextlib.ExitStack() as stack:
-        yield lambda *flags, **more: stack.enter_context(Replica(tmp_path, traffic, *flags, **more))
 
 
 def active_one(replicas):
