@@ -32,10 +32,10 @@ from dedup_transforms.kafka.runner.messages import PendingBatch
 
 _SECONDS_OF_OPENING: Final = 2
 _MOST_IN_FLIGHT: Final = 16
-_BETWEEN_TICKS: Final = 0.3
-"""Seconds. A tick costs a message from each reader to each shard, however few records it finds."""
 _ALARM: Final = b"alarm at "
 _ALARM_SLEEP: Final = 10 * 365 * 86_400 * SECOND
+_ALARM_NAP: Final = 2 * SECOND
+"""Flink rounds what is left of a delay down to whole seconds."""
 
 
 class _CheckpointTracker(RestrictionTracker):
@@ -101,6 +101,9 @@ class CoordinateFn(WiredFn):
     CHECKPOINT = beam.DoFn.RestrictionParam(_Checkpoints())
     WATERMARK = beam.DoFn.WatermarkEstimatorParam(ManualWatermarkEstimator.default_provider())
 
+    def start_bundle(self) -> None:
+        self._has_read = False
+
     @beam.DoFn.unbounded_per_element()
     def process(
         self,
@@ -115,7 +118,7 @@ class CoordinateFn(WiredFn):
             self._watch_for_drain(tracker, estimator)
             return
         running = self._resume(ReaderCheckpoint.decode(tracker.current_restriction()))
-        coordinator = running.coordinator
+        coordinator, self._has_read = running.coordinator, True
         step, batches, deadline = Step(is_busy=True), 0, time.monotonic() + _SECONDS_OF_OPENING
         while step.is_busy and batches < BATCHES_IN_A_CALL and not self._must_wait(coordinator):
             stamp = _watermark(coordinator.checkpoint)  # the same in a replay, however its calls fall
@@ -131,8 +134,7 @@ class CoordinateFn(WiredFn):
         watermark = Timestamp(micros=_watermark(coordinator.checkpoint))
         estimator.set_watermark(max(watermark, estimator.current_watermark() or watermark))
         tracker.try_claim(encode(coordinator.checkpoint))
-        has_ticked = any(sent.tag == names.TICKS for sent in step.sent)
-        tracker.defer_remainder(Duration(_BETWEEN_TICKS if has_ticked else 0))
+        tracker.defer_remainder(Duration(0))
 
     def _must_wait(self, coordinator: Coordinator) -> bool:
         if not (coordinator.own and self.wired().topology.shards):
@@ -149,6 +151,9 @@ class CoordinateFn(WiredFn):
 
         Ending would leave a savepoint that restores to a job which reads nothing, in silence. So an alarm
         sleeps for years, and fails the drain if it is woken early.
+
+        Flink stores a sleeper under its bundle's number and its place in the bundle, and counts bundles anew
+        after a restore. The reader, which is then always first, would overwrite an alarm that was first too.
         """
         if not self.wired().is_on_flink:
             return
@@ -159,8 +164,9 @@ class CoordinateFn(WiredFn):
                 " cancel it"
             )
         estimator.set_watermark(Timestamp(micros=END_OF_TIME))
-        tracker.try_claim(b"%b%d" % (_ALARM, now + _ALARM_SLEEP))
-        tracker.defer_remainder(Duration(micros=_ALARM_SLEEP))
+        sleep = _ALARM_SLEEP if self._has_read else _ALARM_NAP
+        tracker.try_claim(b"%b%d" % (_ALARM, now + sleep))
+        tracker.defer_remainder(Duration(micros=sleep))
 
     def _resume(self, checkpoint: ReaderCheckpoint) -> _Running:
         known = _BY_JOB.get(self.wired().job)
