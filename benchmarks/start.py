@@ -38,9 +38,14 @@ def run_until(words: str, kafka: Kafka, folder: Path, code: Path, output: str) -
     command = [sys.executable, *program_in(code), "kafka", f"--bootstrap-servers={kafka.address}"]
     command += ["--runner=inline", "--topic=in", f"--output-topic={output}", "--discard=late,invalid"]
     command += ["--key=id", "--time=time", "--allowed-lateness=1d"]
-    began, job = time.monotonic(), Process(command, folder / f"{time.monotonic_ns()}.log")
+    # An installed package has its bytecode, which the run that filled the topics leaves here.
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+    began, job = time.monotonic(), Process(command, folder / f"{time.monotonic_ns()}.log", env=env)
     try:
-        job.wait_for(words, lambda: words in job.output(), 900)
+        while words not in job.output():  # `wait_for` looks too seldom to time with
+            if job.exit_code is not None:
+                sys.exit(job.output())
+            time.sleep(0.02)
         seconds = time.monotonic() - began
         job.send_signal(signal.SIGTERM)
         job.wait_for("it ended", lambda: "The job has ended" in job.output())

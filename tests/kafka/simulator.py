@@ -89,7 +89,7 @@ class Kafka:
     def commit(self, group, offsets):
         self.groups[group] |= offsets
 
-    def cursor(self):
+    def cursor(self, is_brief=False):
         return Cursor(self)
 
     def transactor(self, name, topics, squeezes=False):

@@ -30,6 +30,7 @@ _Outcome = tuple[Verdicts, Rows, Rows, ArrayLike]
 """The verdicts of some records, the marks to hold afterwards, the new ones, and the times that they met."""
 
 _APPLIED_AT_ONCE: Final = 24 << 20  # fewer at once would have the table grow, and so be copied, more often
+_CACHED_AT_ONCE: Final = 2 << 20  # for a table that needn't grow: these stay in the processor's cache
 
 
 def running_maximum(times: NDArray[np.int64], is_first: NDArray[np.bool_]) -> NDArray[np.int64]:
@@ -105,7 +106,7 @@ class FirstLedger(Ledger):
         gathered = bytearray()
         for part in changes:
             gathered += part
-            if len(gathered) >= _APPLIED_AT_ONCE:
+            if len(gathered) >= (_CACHED_AT_ONCE if self._table.expected else _APPLIED_AT_ONCE):
                 self._add_marks(rows_from_bytes(bytes(gathered), self.rules))
                 gathered.clear()
         self._add_marks(rows_from_bytes(bytes(gathered), self.rules))

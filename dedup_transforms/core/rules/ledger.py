@@ -72,6 +72,10 @@ class Ledger(ABC):
     def decode(self, changes: bytes) -> tuple[Rows, Sequence[bytes]]:
         """The rows and versions of changes."""
 
+    def expect(self, marks: int) -> None:
+        """Makes applying faster, if it is known how many marks there will be. Zero ends that."""
+        self._table.expected = marks
+
     def next_deadline(self) -> int | None:
         """The lowest horizon at which there is something to forget."""
         return self._table.oldest_time() + self.rules.span if len(self) else None

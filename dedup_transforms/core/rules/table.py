@@ -50,6 +50,8 @@ class MarkTable:
         self._lifetime = lifetime
         self._columns = [np.empty(0, np.int64) for _ in range(width)]
         self._size = self._capacity = self._buckets = 0
+        self.expected = 0
+        """It keeps room for so many rows. Growing copies them all."""
         self._links = np.empty(0, np.int32)
         """The slot after each slot, and then the first slot of each chain."""
         self._free = bytearray()
@@ -78,10 +80,10 @@ class MarkTable:
                 yield self._read(chunk.start + slots)
 
     def add(self, rows: Rows) -> None:
-        size = self._size + len(rows)
+        size = max(self._size + len(rows), self.expected)
         if not size <= self._capacity <= _MOST_HEADROOM * size + _BLOCK:
             self._fit(size)
-        self._size = size
+        self._size += len(rows)
         for chunk in _chunks(len(rows)):
             part = rows[chunk]
             slots = np.frombuffer(self._free[: 4 * len(part)], np.int32).astype(np.int64)

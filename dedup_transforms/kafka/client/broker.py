@@ -179,8 +179,9 @@ class Broker:
                 left -= known
         return cuts
 
-    def cursor(self) -> Cursor:
-        return Cursor(self._settings)
+    def cursor(self, is_brief: bool = False) -> Cursor:
+        """Only an empty fetch tells that a partition has ended, so a brief cursor hardly waits."""
+        return Cursor(self._settings, {"fetch.wait.max.ms": "10"} if is_brief else {})
 
     def transactor(self, name: str, topics: Iterable[str], squeezes: bool = False) -> Transactor:
         """One that `squeezes` compresses as well as it can, and slowly."""
@@ -254,7 +255,7 @@ def scan(broker: Broker, starts: Offsets, ends: Offsets) -> Iterator[Fetch]:
     left = {partition: ends[partition] for partition, start in starts.items() if start < ends[partition]}
     if not left:
         return
-    with closing(broker.cursor()) as cursor:
+    with closing(broker.cursor(is_brief=True)) as cursor:
         cursor.seek({partition: starts[partition] for partition in left})
         heard_at = time.monotonic()
         while left:

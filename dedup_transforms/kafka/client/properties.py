@@ -5,8 +5,6 @@ import re
 from pathlib import Path
 from typing import Final
 
-import javaproperties
-
 from dedup_transforms.core.errors import brief
 
 _LOGIN_OPTION = re.compile(r"""([\w.]+)\s*=\s*(?:(["'])((?:\\.|(?!\2)[^\\])*)\2|([^\s;"']+))""")
@@ -23,6 +21,8 @@ class NotOnThisMachine(ValueError):
 
 def read_properties(path: str | Path) -> dict[str, str]:
     """Reads a Java properties file, such as Kafka's own tools take."""
+    import javaproperties  # slow to import
+
     lines = javaproperties.parse(Path(path).read_text(encoding="utf-8-sig"))
     settings = [line for line in lines if isinstance(line, javaproperties.KeyValue)]
     for number, setting in enumerate(settings, 1):
@@ -33,6 +33,8 @@ def read_properties(path: str | Path) -> dict[str, str]:
 
 def read_login(jaas: str) -> dict[str, str]:
     """The options of a `sasl.jaas.config`, such as `username`."""
+    import javaproperties
+
     options = _LOGIN_OPTION.findall(jaas)
     return {name: bare or javaproperties.unescape(quoted) for name, _, quoted, bare in options}
 

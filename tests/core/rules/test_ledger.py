@@ -183,6 +183,18 @@ def test_memory_stays_under_48_bytes_a_key_as_keys_come_and_go():
     assert 19_000 < len(ledger) < 23_000
 
 
+@pytest.mark.parametrize("expected", [10, 1000, 50_000])
+def test_a_wrong_count_of_expected_marks_changes_no_verdict_and_keeps_no_memory(expected):
+    rows, ledger = np.random.default_rng(0).integers(0, 2**62, (2000, 3)), FirstLedger(Rules())
+    ledger.expect(expected)
+    ledger.apply(map(ledger.encode, np.split(rows[:1000], 10)))
+    ledger.expect(0)
+    assert (
+        ledger.judge(rows, NEVER).verdicts.tolist() == [Verdict.DUPLICATES] * 1000 + [Verdict.UNIQUE] * 1000
+    )
+    assert ledger.nbytes < 48 * len(ledger)
+
+
 @pytest.mark.parametrize("scale", [1, 2**58])
 def test_a_running_maximum_starts_afresh_however_far_apart_the_times_are(scale):
     times, is_first = np.array([5, -7, 9, -9, -3, -4, 2]), np.array([1, 0, 0, 1, 0, 0, 1], np.bool_)
