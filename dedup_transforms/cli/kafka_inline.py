@@ -18,7 +18,7 @@ from dedup_transforms.core.settings import cap_warning
 from dedup_transforms.kafka.client.broker import Broker
 from dedup_transforms.kafka.client.election import Election
 from dedup_transforms.kafka.client.preflight import Preflight
-from dedup_transforms.kafka.errors import Interrupted, JobError
+from dedup_transforms.kafka.errors import FailedTrial, Interrupted, JobError
 from dedup_transforms.kafka.inline import InlineJob
 from dedup_transforms.kafka.protocol.outputs import make_missing
 from dedup_transforms.kafka.service.monitor import Monitor
@@ -114,5 +114,6 @@ def _serve(request: Request, broker: Broker, stop: threading.Event) -> None:
         try:
             replica.run(stop)
         except (JobError, ValueError) as error:
-            raise (Failure if replica.has_started else UsageError)(str(error)) from error
+            is_a_setting = isinstance(error, FailedTrial) or not replica.has_started
+            raise (UsageError if is_a_setting else Failure)(str(error)) from error
     monitor.report("ended")

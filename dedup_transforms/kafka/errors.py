@@ -13,6 +13,10 @@ class Fenced(JobError):
         )
 
 
+class FailedTrial(JobError):
+    """The first records say that a setting is wrong."""
+
+
 class TooLarge(JobError):
     """A record, or a batch, does not fit its topic. So its transaction is not committed."""
 

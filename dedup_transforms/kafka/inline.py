@@ -53,7 +53,9 @@ class InlineJob:
         changes = lane.restore(held.number if held else -1)
         # Once ended it stays so, though a replica that the group has passed over may be chosen again.
         going_on = iter(should_stop, True)
+        self.ledger.expect(entry.keys_held)
         self.ledger.apply((own for own, _ in zip(changes, going_on, strict=False)), entry.floor)
+        self.ledger.expect(0)
         self._held = None if next(going_on, True) else entry
 
     def follow(self, entries: Sequence[Entry]) -> bool:
@@ -117,6 +119,7 @@ class InlineJob:
         judged = JudgedBatch.of(batch, earlier, max(horizon, ledger.floor), lane.watermark)
         judged.take_in(reading.valid, verdicts, changes, held_times)
         ledger.forget(lane.horizon)
+        judged.keys_held = len(ledger)
         return judged
 
     def _write(self, writer: Writer, judged: JudgedBatch) -> None:

@@ -160,6 +160,10 @@ class KeyBesideValue:
         return {name: column(name) for name in self.names}
 
 
+def value_parser(parse: Any) -> Any:
+    return parse.inner if isinstance(parse, KeyBesideValue) else parse
+
+
 def is_keyed_as_in_kafka(settings: Settings) -> bool:
     """Whether the idempotency key is the Kafka key, and nothing else."""
     return settings.selected.get("key") in (

@@ -34,7 +34,7 @@ def test_a_mistyped_key_stops_a_new_job_and_the_mended_one_misses_nothing(tmp_pa
         job.wait_for("it waited", lambda: "No record is valid yet" in job.output())
         traffic.send([new_event()])
         status, line = job.last_words()
-    assert status == 1
+    assert status == 2
     assert "the key field 'eventId' is missing (missing_key)" in line
     assert "Its fields are 'event_id', 'created_at', 'amount'. Its headers are 'serial'" in line
     assert not traffic.received()
@@ -101,6 +101,24 @@ def test_a_function_of_ones_own(tmp_path, traffic):
     with Inline(tmp_path, traffic, rules=rules) as job:
         for value, output in ((b"a|1", "unique"), (b"a|2", "duplicates"), (b"a", "invalid")):
             assert job.outputs([Message(None, value, now_ms())]) == {output}
+
+
+def test_a_restart_that_leaves_out_the_parser_is_on_trial_until_it_reads_a_record(tmp_path, traffic):
+    parse, rules = "--parse=tests.kafka.values:split_fields", ["--key=id", "--allowed-lateness=1h"]
+    with Inline(tmp_path, traffic, parse, rules=rules) as job:
+        assert job.outputs([Message(None, b"first|1", now_ms())]) == {"unique"}
+    traffic.send([Message(None, b"%d|1" % number, now_ms()) for number in range(100)])
+    for _ in range(2):
+        with Inline(tmp_path, traffic, rules=rules) as job:
+            status, line = job.last_words()
+        assert (status, "none of the first 100 records is valid" in line) == (2, True)
+    with Inline(tmp_path, traffic, parse, rules=rules) as job:
+        job.wait_for("all came out", traffic.has_come_out)
+    assert [record.output for record in traffic.received()] == ["unique"] * 101
+    with Inline(tmp_path, traffic, rules=rules) as job:
+        assert job.outputs([Message(None, b'{"id": "first"}', now_ms())]) == {"duplicates"}
+    with Inline(tmp_path, traffic, rules=rules) as job:
+        assert job.outputs([Message(None, b"?", now_ms())] * 100) == {"invalid"}
 
 
 @pytest.mark.parametrize(("column", "stored"), [("amount:int", 5), ("body:bytes=value", b'{"amount": 5}')])

@@ -1,11 +1,12 @@
 """Choosing one of several processes, by a consumer group. Nothing but speed depends on its being right."""
 
+import time
 from typing import Any, Final
 
 from confluent_kafka import OFFSET_END, Consumer, KafkaError, TopicPartition
 
 from dedup_transforms.core.errors import brief
-from dedup_transforms.kafka.client.calls import REFUSED, asking, new_client
+from dedup_transforms.kafka.client.calls import PATIENCE_SECONDS, REFUSED, asking, new_client
 from dedup_transforms.kafka.client.cursor import consumer_settings
 from dedup_transforms.kafka.client.settings import ClientSettings
 from dedup_transforms.kafka.errors import JobError
@@ -21,12 +22,16 @@ class Election:
     """The member that is given the topic's partition 0 is chosen. It reads nothing."""
 
     def __init__(self, settings: ClientSettings, group: str, topic: str) -> None:
-        self._group = group
+        self._group, self._joined_at = group, time.monotonic()
         self._is_chosen: bool | None = None
         self._consumer = new_client(
             Consumer, _DEFAULTS | consumer_settings(settings) | _FIXED | {"group.id": group}
         )
         self._consumer.subscribe([topic], on_assign=self._gain, on_revoke=self._give_up, on_lost=self._lose)
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self._joined_at > PATIENCE_SECONDS
 
     def is_chosen(self) -> bool | None:
         """None while it is no member. One that doesn't ask for `max.poll.interval.ms` leaves the group."""

@@ -27,6 +27,10 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True):
     """It stays until all marks are written anew."""
     routing: Routing
     settings: dict[str, str]
+    parser: str = ""
+    """The one that last gave a valid record. A lane's writer changes it."""
+    table: str = ""
+    """The name of the one that the job fills, if any."""
     overlap: list[tuple[Partition, int]] = []
     """Below these offsets, an earlier lane may have settled records that are above a lane's position."""
     lost: int = NEVER
@@ -64,6 +68,8 @@ class Entry(msgspec.Struct, kw_only=True):
     """The highest time of any mark so far, and of any that the stretches may no longer hold."""
     unique: list[Place] = []
     """The ends of the unique topic, which hold all that the lane has written there."""
+    keys_held: int = 0
+    """If it is known. A start makes room for them at once."""
     spans: list[Span] = []
     changes: list[bytes] = []
     """The ledger's."""

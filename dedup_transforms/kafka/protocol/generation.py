@@ -62,7 +62,8 @@ class Held(msgspec.Struct, frozen=True, array_like=True):
 def continuing(plan: Plan, generation: Generation) -> Plan:
     """The plan, reading records as this generation does. Raises JobError if its settings are others."""
     try:
-        return with_fields(plan, settings=plan.settings.continuing(generation.settings))
+        settings = plan.settings.continuing(generation.settings)
+        return with_fields(plan, settings=settings, has_new_parser=generation.parser not in ("", plan.parser))
     except ChangedSettings as error:
         raise JobError(
             f"the outputs were written with other settings: {error.changes}. Put them back, or delete the"
@@ -197,6 +198,8 @@ class Opening:
             keyset=old.keyset if old and not takeover and old.routing == plan.routing else uuid4().hex,
             routing=plan.routing,
             settings=plan.settings.describe(),
+            parser=old.parser if old else "",
+            table=self._target.insert.table if self._target.insert else "",
             overlap=[(part, offset) for part, offset in overlap.items() if offset > position[part].offset],
             lost=takeover.lost if takeover else self._lost,
         )

@@ -53,6 +53,8 @@ class JudgedBatch:
     changes: list[bytes] = field(default_factory=list)
     held_times: dict[int, int] = field(default_factory=dict)
     """With `explain`: the time that was held for each duplicate or conflict."""
+    keys_held: int = 0
+    """After it, if that is known."""
 
     @classmethod
     def of(cls, batch: Batch, earlier: Verdicts, horizon: int, watermark: int) -> "JudgedBatch":

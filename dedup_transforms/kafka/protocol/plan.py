@@ -15,9 +15,13 @@ from dedup_transforms.core.rules.table import LOW, Rows
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.client.batch import Columns
 from dedup_transforms.kafka.protocol.reading import Problem
+from dedup_transforms.kafka.records import value_parser
 
 
 class Insert(Protocol):
+    @property
+    def table(self) -> str: ...
+
     @property
     def name(self) -> str:
         """That of the table, and of its database."""
@@ -109,6 +113,13 @@ class Plan:
     routing: Routing = field(default_factory=Routing)
     job: str = field(default_factory=lambda: uuid4().hex)
     """Names this submission, which a runner may start many times."""
+    has_new_parser: bool = False
+    """Whether the progress was made with another."""
+
+    @property
+    def parser(self) -> str:
+        parse = value_parser(self.settings.parse)
+        return str(getattr(parse, "url", None) or getattr(parse, "__qualname__", type(parse).__name__))
 
     @property
     def outputs(self) -> Target:

@@ -76,8 +76,8 @@ class Reader:
         self._cursor = broker.cursor()
         self._most = _SMALLEST_BATCH * 4
         self._reported, self._reported_at = dict(self._places), clock()
-        is_on_trial = plan.target and plan.target.has_trial and is_unread(position.values())
-        self._trial = Trial(plan.settings) if is_on_trial else None
+        is_untried = plan.has_new_parser or is_unread(position.values())
+        self._trial = Trial(plan.settings) if is_untried and plan.target and plan.target.has_trial else None
         self._unparsed: Fetch | None = None
         self._failed_at, self._context = NEVER, copy_context()
         self._survey(Fetch(), require_topics(broker, plan.source.topics))

@@ -19,8 +19,12 @@ class TableInsert:
     count: Callable[[str, int], None] | None = None
 
     @property
+    def table(self) -> str:
+        return self.writer.table.name
+
+    @property
     def name(self) -> str:
-        return f"{self.writer.table.place} {self.writer.table.name}"
+        return f"{self.writer.table.place} {self.table}"
 
     def check(self, target: Target, broker: Broker | None) -> None:
         """Makes the table if it is missing, unless the job would go on after the rows that it had."""

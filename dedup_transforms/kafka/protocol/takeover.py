@@ -105,7 +105,7 @@ class Takeover:
         return None, {part: max(needed[part], at) for part, at in self._earliest.items()}
 
     def _emitted(self, records: Columns) -> Marks:
-        for at, own in enumerate(records.header(TIMESTAMP_HEADER)):
+        for at, own in enumerate(records.header(TIMESTAMP_HEADER)):  # the last is as this job read it
             with suppress(ValueError, TypeError):
                 records.timestamps[at] = min(int(own), 2**62)  # type: ignore[arg-type]
         reading = read_records(self._plan.settings, records, LATEST, seeds=True)

@@ -1,4 +1,7 @@
-"""A new job writes nothing until it has read a valid record, so that a mistyped flag costs nothing."""
+"""A job writes nothing until it has read a valid record, if it is new or parses values in another way.
+
+So a flag that is mistyped, or left out at a restart, costs nothing.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,8 +13,8 @@ from dedup_transforms.core.records.fields import members
 from dedup_transforms.core.records.parsed import Reading
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.kafka.client.batch import Columns
-from dedup_transforms.kafka.errors import JobError
-from dedup_transforms.kafka.records import KeyBesideValue, parse_batch
+from dedup_transforms.kafka.errors import FailedTrial
+from dedup_transforms.kafka.records import parse_batch, value_parser
 from dedup_transforms.log import warn
 
 _MOST_INVALID: Final = 100
@@ -25,18 +28,18 @@ class Trial:
         self._parse, self._keys, self._finding = settings.parse, settings.keys, ""
 
     def is_passed(self, records: Columns, reading: Reading) -> bool:
-        """Raises JobError once too many have failed."""
+        """Raises FailedTrial once too many have failed."""
         for at in range(reading.valid[0] if len(reading.valid) else len(records)):
             if records.values[at] is not None:
                 self.invalid += 1
                 self._finding = self._finding or self._describe(records.take([at]), reading.problems[at])
             if self.invalid == _MOST_INVALID:
-                raise JobError(
+                raise FailedTrial(
                     f"none of the first {_MOST_INVALID} records is valid, so the job has stopped."
                     f" {self._finding}. If the flags are right, give --allow-invalid-start"
                 )
         if len(reading.valid) >= _MOST_INVALID and self._keys and self._keys.compares_nothing(reading.rows):
-            raise JobError(
+            raise FailedTrial(
                 f"none of the first {len(reading.valid):,} records has a field of --compare, so conflicts"
                 " would pass for duplicates. If its names are right, give --allow-invalid-start"
             )
@@ -49,7 +52,7 @@ class Trial:
         warn("trial", message, self._finding)
 
     def _describe(self, first: Columns, problem: BadRecord) -> str:
-        parse, fields = self._parse.inner if isinstance(self._parse, KeyBesideValue) else self._parse, None
+        parse, fields = value_parser(self._parse), None
         with suppress(BadRecord):
             fields = parse and parse_batch(parse, first, None).record(0)
         shown = {"fields": _paths(fields), "headers": iter(dict(first.headers[0] or ()))}

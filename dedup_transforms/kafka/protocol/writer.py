@@ -133,10 +133,14 @@ class Writer:
                 newest = max(newest, int(own.batch.times()[on_time].max(initial=NEVER)))
             self._fence.transactor.flush()
         entry = last.next(
+            generation=replace(last.generation, parser=self._plan.parser)
+            if newest != NEVER
+            else last.generation,
             places=list(advance(last.position, (span.end for span in spans)).values()),
             watermark=judged[-1].watermark,
             floor=max(last.floor, self._rules.horizon(judged[-1].watermark)),
             unique=self._outputs.unique_ends(last.unique),
+            keys_held=judged[-1].keys_held,
             spans=spans,
         )
         self._commit(entry, [part for own in judged for part in own.changes], newest, now)

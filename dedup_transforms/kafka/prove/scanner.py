@@ -111,7 +111,7 @@ class Progress:
 
 
 def restore_timestamp(records: Columns, at: int) -> None:
-    """Gives a record that was restamped its first timestamp back."""
+    """Gives a record its very first timestamp back, which is the same in every topic that it passes."""
     for name, value in records.headers[at] or ():
         if name == TIMESTAMP_HEADER:
             with suppress(ValueError, TypeError):

@@ -36,7 +36,7 @@ class RegistryParser:
             raise SettingError("$schema_registry must start with http:// or https://")
         if "@" in url:
             raise SettingError("$schema_registry would show its login: give that as basic.auth.user.info")
-        self._settings = tuple({**(config or {}), "url": url}.items())
+        self.url, self._settings = url, tuple({**(config or {}), "url": url}.items())
         for name, value in self._settings:
             check_references(name, str(value))
         try:

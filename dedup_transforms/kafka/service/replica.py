@@ -27,9 +27,9 @@ from dedup_transforms.kafka.protocol.generation import Opening, continuing
 from dedup_transforms.kafka.protocol.older import OlderEntry
 from dedup_transforms.kafka.protocol.plan import INLINE, Plan
 from dedup_transforms.kafka.service.monitor import Monitor
-from dedup_transforms.log import LOGGER
+from dedup_transforms.log import LOGGER, warn
 
-_FOLLOW_SECONDS: Final = 0.1
+_FOLLOW_SECONDS: Final = 0.025
 _RETRY_SECONDS: Final = 1
 _WATCH_SECONDS: Final = 2
 """For so long it fences nobody, after a failure or a job on Flink: time for whoever else runs to show."""
@@ -110,6 +110,8 @@ class Replica:
                 self._election = self._election or self._join()
                 if (is_chosen := self._is_chosen()) and time.monotonic() >= self._waits_until:
                     return True
+                if is_chosen is None and self._monitor.is_reachable and self._election.is_overdue:
+                    warn("election", "The job waits, since Kafka has not formed the replicas' group.")
                 if is_chosen is False and not self._monitor.is_standing_by and last:
                     self._refuse_another_input(last)
                     self._monitor.is_standing_by = True
