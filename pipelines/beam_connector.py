@@ -5,11 +5,19 @@
         --output-topic events-unique --late-topic events-late --invalid-topic events-invalid \\
         --flink_master HOST:PORT [Beam's options]
 
-After a crash, the connector writes again what it wrote since the last checkpoint. A table gets each key once.
+The connector has these faults:
+
+- After a crash or a cancel, it writes again what it wrote since the last checkpoint. Use `flink stop`. A
+  table gets each key once.
+- It never reads an added partition, and a restore ignores its reader's new settings: start with no savepoint.
+- Its watermark follows Kafka's timestamps, so one that is ahead of the clock makes a backlog late. Use
+  LogAppendTime, and a lateness that covers the gap to the event time.
+- A partition that is empty, or ends in a transaction's marker, stalls the watermark until it gets a record.
+- Its passwords are in every checkpoint, unless they come from Kafka's FileConfigProvider.
 
 It restores the savepoints that releases 0.1.0 and 0.2.0 of the `kafka` command took without `--exactly-once`.
 Give it the same flags, and for any that it lacks, give `build` the matching setting. A savepoint finds its
-state by the steps' labels, so keep them. docs/reference/runners.md has the connector's limits.
+state by the steps' labels, so keep them.
 """
 
 import argparse

@@ -66,8 +66,8 @@ class KeepLatest(JudgingTransform):
             the event time. Decimal text is a number and ISO 8601 text is a time. Any other text is invalid.
         text_versions: Orders such other text letter by letter, above every number and time.
         parse: Turns an element into the record whose fields are read, such as `json.loads`.
-        time_unit: "s", "ms", "us", "ns", "days" or "ticks", for an `event_time` that is a number. By default,
-            size decides.
+        time_unit: "s", "ms", "us", "ns", "days", "excel" or "ticks", for an `event_time` that is a number.
+            By default, size decides.
         time_format: A `strptime` format, for an `event_time` that is not ISO 8601. It isn't for `order_by`.
         timezone: The zone of times that name none. By default UTC.
         max_future: A record further ahead of the wall clock than this is invalid. None turns the check off.
