@@ -99,7 +99,7 @@ class Flink:
 
     def workers_from(self, code: Path) -> str:
         """The option that has a job's Python workers run this checkout."""
-        variables = {"CODE": str(code), "MALLOC_ARENA_MAX": "1"}  # as docs/guides/operate.md advises
+        variables = {"CODE": str(code), "MALLOC_ARENA_MAX": "1"}  # as docs/guides/scale.md advises
         return "--environment_config=" + json.dumps({"command": str(self._worker), "env": variables})
 
     def start(self) -> None:
