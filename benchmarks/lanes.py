@@ -1,6 +1,6 @@
 """How the Kafka job grows with Flink's parallelism, on 16 partitions and two TaskManagers.
 
-Run it with `make bench-scale`. Each side runs once, and its output is checked. It needs Linux's /proc.
+Run it with `make bench-scale`. Each side's output is checked. It needs Linux's /proc.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from confluent_kafka import TopicPartition
@@ -126,10 +127,17 @@ def processor_time(cluster: Cluster, args: argparse.Namespace) -> None:
 def peers(cluster: Cluster, args: argparse.Namespace) -> None:
     backlog = fill(cluster, args.records)
     release = released.checkout(cluster.flink.folder / "release", "0.2.0")
-    ours = backlog_rate(cluster, JOB, *backlog, *at(1))
-    print(f"  parallelism 1: {ours:,.0f} records a second")
-    report("Against release 0.2.0", ours / backlog_rate(cluster, JOB, *backlog, code=release), "times", 1)
-    report("Against Flink SQL", ours / backlog_rate(cluster, "Flink SQL", *backlog), "times", 1)
+    sides = {
+        "today": lambda: backlog_rate(cluster, JOB, *backlog, *at(1)),
+        "release 0.2.0": lambda: backlog_rate(cluster, JOB, *backlog, code=release),
+        "Flink SQL": lambda: backlog_rate(cluster, "Flink SQL", *backlog),
+    }
+    rounds = [[side() for side in sides.values()] for _ in range(3)]
+    rates = dict(zip(sides, zip(*rounds, strict=True), strict=True))
+    for side, own in rates.items():
+        print(f"  {side} at parallelism 1: {', '.join(f'{rate:,.0f}' for rate in own)} records a second")
+    for other in list(sides)[1:]:
+        report(f"Against {other}", median(rates["today"]) / median(rates[other]), "times", 1)
 
 
 def delay(cluster: Cluster, args: argparse.Namespace) -> None:
@@ -137,7 +145,8 @@ def delay(cluster: Cluster, args: argparse.Namespace) -> None:
     report(f"From send to output at {PACE:,} a second, 99th percentile", slowest, "s", most=1.5)
 
 
-MEASURES = {measure.__name__: measure for measure in (slow_parse, shares, processor_time, peers, delay)}
+# Those that leave Java's compiler no core of its own come last.
+MEASURES = {measure.__name__: measure for measure in (shares, peers, processor_time, slow_parse, delay)}
 
 
 def main() -> None:

@@ -20,7 +20,14 @@ from dedup_transforms.clock import wall_clock
 from dedup_transforms.core.micros import SECOND
 from dedup_transforms.core.shard.ladder import END_OF_TIME, START_OF_TIME, TIMER_STEP
 from dedup_transforms.core.shard.messages import encode
-from dedup_transforms.kafka.beam.parts import BATCHES_IN_A_CALL, COMMITTERS, WiredFn, element_stamps, tagged
+from dedup_transforms.kafka.beam.parts import (
+    BATCHES_IN_A_CALL,
+    COMMITTERS,
+    SECONDS_IN_A_CALL,
+    WiredFn,
+    element_stamps,
+    tagged,
+)
 from dedup_transforms.kafka.client.batch import Offsets
 from dedup_transforms.kafka.client.broker import Broker
 from dedup_transforms.kafka.errors import JobError
@@ -30,7 +37,6 @@ from dedup_transforms.kafka.runner.checkpoint import ReaderCheckpoint
 from dedup_transforms.kafka.runner.coordinator import Coordinator, Step
 from dedup_transforms.kafka.runner.messages import PendingBatch
 
-_SECONDS_OF_OPENING: Final = 2
 _MOST_IN_FLIGHT: Final = 16
 _ALARM: Final = b"alarm at "
 _ALARM_SLEEP: Final = 10 * 365 * 86_400 * SECOND
@@ -119,13 +125,13 @@ class CoordinateFn(WiredFn):
             return
         running = self._resume(ReaderCheckpoint.decode(tracker.current_restriction()))
         coordinator, self._has_read = running.coordinator, True
-        step, batches, deadline = Step(is_busy=True), 0, time.monotonic() + _SECONDS_OF_OPENING
+        step, batches, deadline = Step(is_busy=True), 0, time.monotonic() + SECONDS_IN_A_CALL
         while step.is_busy and batches < BATCHES_IN_A_CALL and not self._must_wait(coordinator):
             stamp = _watermark(coordinator.checkpoint)  # the same in a replay, however its calls fall
             step = coordinator.step()
             yield from self._send(step, stamp)
             batches += bool(step.batch)
-            if not batches and time.monotonic() > deadline:  # an opening has a step for each old change
+            if time.monotonic() > deadline:
                 break
         if coordinator.own and coordinator.own.reader.lag is not None:
             gauge("kafka_lag", coordinator.own.reader.lag)

@@ -1,5 +1,6 @@
 """The DoFns around the readers, and around each lane's sequencer and committer."""
 
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
@@ -19,6 +20,7 @@ from dedup_transforms.core.shard.messages import encode
 from dedup_transforms.kafka.beam.parts import (
     BATCHES_IN_A_CALL,
     COMMITTERS,
+    SECONDS_IN_A_CALL,
     Parts,
     WiredFn,
     element_stamps,
@@ -57,10 +59,11 @@ class ReadFn(WiredFn):
         self._have_read.add(key)
         tick = messages.decode_tick(message[1])
         sharing = _READERS.get(self.wired().job, key, tick.attempt, lambda: self._new_reader(key, tick))
+        deadline = time.monotonic() + SECONDS_IN_A_CALL
         for _batch in range(BATCHES_IN_A_CALL):
             batch, sent = sharing.read(tick.number)
             yield from _outputs(sent)
-            if not is_full(batch) or sharing.reader.unread < FULL_BATCH:
+            if not is_full(batch) or sharing.reader.unread < FULL_BATCH or time.monotonic() > deadline:
                 break  # one that had caught up would go on to send many small batches
         if sharing.reader.lag is not None:
             gauge("kafka_lag", sharing.reader.lag)

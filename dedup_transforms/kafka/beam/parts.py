@@ -23,6 +23,8 @@ Part = TypeVar("Part")
 
 BATCHES_IN_A_CALL: Final = 4
 """Flink holds them all in its heap, and takes no checkpoint, until the call ends."""
+SECONDS_IN_A_CALL: Final = 1
+"""After so long it starts no further batch, nor step of an opening."""
 
 
 @dataclass(frozen=True)

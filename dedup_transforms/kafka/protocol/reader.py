@@ -29,7 +29,8 @@ _SURVEY_EVERY: Final = SECOND
 _SURVEY_SECONDS: Final = 2
 _REPORT_STILL_EVERY: Final = 60 * SECOND
 """So that retention never takes the last entry of the progress topic from a job that runs."""
-_LONGEST_PARSE: Final = SECOND // 2
+_LONGEST_PARSE: Final = 2 * SECOND
+"""A slow `parse` must not hold up commits and checkpoints, but each batch costs messages to all lanes."""
 _SMALLEST_BATCH: Final = 512
 _RETRY_EVERY: Final = SECOND
 
@@ -100,7 +101,7 @@ class Reader:
             return None
         if self._trial and self._must_hold_back(self._trial, fetch, reading):
             reading = self._parse(fetch := Fetch(), now)
-        if len(fetch.records) >= _SMALLEST_BATCH:  # a slow `parse` must not hold up commits and checkpoints
+        if len(fetch.records) >= _SMALLEST_BATCH:
             fitting = len(fetch.records) * _LONGEST_PARSE // max(self._clock() - now, 1)
             self._most = min(max(fitting, _SMALLEST_BATCH), MOST_RECORDS)
         offsets = self._take_in(fetch, reading, now)
