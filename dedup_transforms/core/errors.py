@@ -115,6 +115,11 @@ def describe_error(error: Exception) -> tuple[str, str]:
     return message, stack
 
 
+def release_frames(error: Exception) -> None:
+    """They hold the batch that holds the error, so only the garbage collector would free it, much later."""
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+
+
 def brief(value: object) -> str:
     """Quotes a user's value for a message: short, and with no control characters."""
     if isinstance(value, int) and value.bit_length() > 256:

@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dedup_transforms.core.errors import BadRecord, Doubtful
+from dedup_transforms.core.errors import BadRecord, Doubtful, release_frames
 from dedup_transforms.core.micros import NEVER
 from dedup_transforms.core.records.columns import (
     read_compared,
@@ -99,6 +99,8 @@ class Extractor:
                 found[position] = own
             except BadRecord as problem:
                 problems[position] = problem
+                if problem.__cause__ is None:  # or its stack shows the user's own code
+                    release_frames(problem)
         digests = None if compared is None else digests_of(compared)
         return self._gather(keys, times, digests, versions, found, problems)
 

@@ -68,17 +68,16 @@ def _advise(value: bytes, _: ValueError) -> str:
     )
 
 
+def _finds_more_objects(error: BaseException | None) -> bool:
+    return isinstance(error, JSONDecodeError) and error.msg == "Extra data" and error.doc[error.pos] == "{"
+
+
 class _EventReader(JsonReader):
     def parse(self, value: bytes | None) -> Any:
         try:
             record = super().parse(value)
         except BadRecord as problem:
-            error = problem.__context__
-            if (
-                isinstance(error, JSONDecodeError)
-                and error.msg == "Extra data"
-                and error.doc[error.pos] == "{"
-            ):
+            if _finds_more_objects(problem.__context__):
                 raise several_events() from None
             raise
         if holds_events(record):

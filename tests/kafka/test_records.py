@@ -1,13 +1,17 @@
 """What the flags make of a Kafka record."""
 
+import gc
+import sys
+
 import pytest
 
 from dedup_transforms import DeduplicateEvents, KafkaJob, log
 from dedup_transforms.cli.errors import UsageError
+from dedup_transforms.core.micros import LATEST
 from dedup_transforms.core.records.keys import encode_key
 from dedup_transforms.kafka.client.batch import Fetch, Run
 from dedup_transforms.kafka.errors import JobError
-from dedup_transforms.kafka.protocol.reading import name_topics
+from dedup_transforms.kafka.protocol.reading import Batch, name_topics, read_records
 from dedup_transforms.kafka.protocol.trial import Trial
 from dedup_transforms.kafka.records import KafkaRecord, KeyBesideValue, is_keyed_as_in_kafka
 from dedup_transforms.testing import run_stream
@@ -109,6 +113,19 @@ def test_a_function_of_ones_own():
 def test_refusals(flags, cause):
     with pytest.raises(UsageError, match=cause):
         settings_of(flags)
+
+
+@pytest.mark.parametrize("flags", ["--key id", "--key id --parse tests.kafka.values:split_fields"])
+@pytest.mark.parametrize("value", [b"{}", b"?", None])
+def test_an_invalid_record_leaves_no_batch_to_the_garbage_collector(flags, value):
+    records = columns([b'{"id": 1}', value])
+    settings, references = settings_of(flags), sys.getrefcount(records)
+    gc.disable()
+    try:
+        assert 1 in Batch.of(records, [], read_records(settings, records, LATEST)).problems
+        assert sys.getrefcount(records) == references
+    finally:
+        gc.enable()
 
 
 def test_a_mistyped_compare_stops_a_new_job_with_a_backlog(caplog, monkeypatch):

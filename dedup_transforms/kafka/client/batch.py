@@ -47,7 +47,10 @@ class Columns(msgspec.Struct, array_like=True):
 
     def header(self, name: str) -> list[bytes | None]:
         """Each record's last value of that name."""
-        return [dict(own).get(name) if own else None for own in self.headers]
+        return [
+            (own[-1][1] if own[-1][0] == name else dict(own).get(name)) if own else None
+            for own in self.headers
+        ]
 
     def element(self, at: int) -> KafkaRecord:
         headers, stamp = list(map(KafkaHeader._make, self.headers[at] or ())), self.timestamps[at]

@@ -1,7 +1,9 @@
 """Writing records in transactions."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import repeat
 from typing import Any, Final
 
 from confluent_kafka import KafkaError, KafkaException, Producer
@@ -73,11 +75,17 @@ class Transactor:
             if not self._is_open:
                 self._producer.begin_transaction()
                 self._is_open = True
-            columns = records.values, records.keys, records.timestamps, records.headers
+            # By position, which takes a third less time. The two Nones are callbacks.
+            arguments = (
+                repeat(topic),
+                records.values,
+                records.keys,
+                repeat(partition),
+                repeat(None),
+                repeat(None),
+            )
             try:
-                for value, key, timestamp, headers in zip(*columns, strict=True):
-                    # By position, which takes a third less time. The two Nones are callbacks.
-                    produce(topic, value, key, partition, None, None, timestamp, headers)
+                deque(map(produce, *arguments, records.timestamps, records.headers), maxlen=0)
             except KafkaException:
                 self._raise_failure()
                 raise

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from dedup_transforms.core.errors import BadRecord, describe_error, tombstone
+from dedup_transforms.core.errors import BadRecord, describe_error, release_frames, tombstone
 from dedup_transforms.core.extractor import Extractor
 from dedup_transforms.core.micros import NEVER, SECOND
 from dedup_transforms.core.records.parsed import Beside, Reading
@@ -31,7 +31,9 @@ class Problem(msgspec.Struct, array_like=True):
 
     @classmethod
     def of(cls, reason: str, error: Exception) -> "Problem":
-        return cls(reason, *describe_error(error))
+        described = cls(reason, *describe_error(error))
+        release_frames(error)
+        return described
 
 
 class Batch(msgspec.Struct):
@@ -85,7 +87,10 @@ def read_records(
     parsed = parse_batch(settings.parse, records, settings.fields)
     known = Beside(parsed, len(records), {}, problems) if problems else parsed
     reading = Extractor(settings, **how).read(known, now, stamps)
-    reading.problems.update({at: tombstone() for at in reading.problems if records.values[at] is None})
+    for at, problem in reading.problems.items():
+        if records.values[at] is None:
+            release_frames(problem)
+            reading.problems[at] = tombstone()
     if settings.keys and settings.keys.compares_nothing(reading.rows):
         warn("compare", "The fields of compare are all missing or null. Check their names.")
     return reading
