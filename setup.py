@@ -13,7 +13,7 @@ YAML = ["apache-beam[yaml]"]
 
 setup(
     name="dedup-transforms",
-    version="0.2.0",
+    version="0.3.0",
     description="Make an at-least-once stream effectively once, on Apache Beam or without it",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

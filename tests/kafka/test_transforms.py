@@ -1,9 +1,12 @@
 """Building pipelines with the Python reader and writer. tests/flink runs them."""
 
+import re
+
 import apache_beam as beam
 import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 
+from cluster.flink import ROOT
 from dedup_transforms import DeduplicateEvents, KeepLatest, ReadKafka, WriteKafkaOnce
 from dedup_transforms.kafka.beam.pipeline import feed_giving
 
@@ -18,6 +21,15 @@ def read(*flags):
 
 def deduplicate(records):
     return records | "Deduplicate" >> DeduplicateEvents("id", "t", 10, parse=ReadKafka.parse_json)
+
+
+def test_the_guides_example_writes_every_output_that_it_must():
+    page = (ROOT / "docs/guides/kafka.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"<!-- needs: kafka -->\n```python\n(.*?)```", page, re.DOTALL)
+    pipeline = beam.Pipeline("FlinkRunner", PipelineOptions(["--streaming"]))
+    exec(example, names := {**globals(), "pipeline": pipeline, "servers": SERVERS})
+    out = names["out"]
+    assert all(feed_giving(out.unique).keep(output) for output in (out.unique, out.late, out.invalid))
 
 
 @pytest.mark.parametrize(
