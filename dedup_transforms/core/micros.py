@@ -26,11 +26,11 @@ NANOS_PER_UNIT: Final = {
     "ticks": 100,
 }
 
-_EPOCH: Final = datetime(1970, 1, 1, tzinfo=FixedZone.utc)
-_NAIVE_EPOCH: Final = datetime(1970, 1, 1)
-EARLIEST: Final = (datetime.min - _NAIVE_EPOCH) // MICROSECOND
-LATEST: Final = (datetime.max - _NAIVE_EPOCH) // MICROSECOND
-_EPOCHS: Final = {"ticks": EARLIEST, "excel": (datetime(1899, 12, 30) - _NAIVE_EPOCH) // MICROSECOND}
+EPOCH: Final = datetime(1970, 1, 1, tzinfo=FixedZone.utc)
+NAIVE_EPOCH: Final = datetime(1970, 1, 1)
+EARLIEST: Final = (datetime.min - NAIVE_EPOCH) // MICROSECOND
+LATEST: Final = (datetime.max - NAIVE_EPOCH) // MICROSECOND
+_EPOCHS: Final = {"ticks": EARLIEST, "excel": (datetime(1899, 12, 30) - NAIVE_EPOCH) // MICROSECOND}
 
 _DURATION_UNITS: Final = {
     name: micros
@@ -112,7 +112,7 @@ def number_micros(number: Any, unit: str) -> int:
 
 def datetime_micros(moment: datetime) -> int:
     """A time with no zone is UTC: the host's zone never matters."""
-    return (moment - (_NAIVE_EPOCH if moment.utcoffset() is None else _EPOCH)) // MICROSECOND
+    return (moment - (NAIVE_EPOCH if moment.utcoffset() is None else EPOCH)) // MICROSECOND
 
 
 def instant_nanos(value: Any) -> int | None:
@@ -130,7 +130,7 @@ def instant_nanos(value: Any) -> int | None:
 
 
 def show_time(micros: int) -> str:
-    return (_EPOCH + min(max(micros, EARLIEST), LATEST) * MICROSECOND).isoformat().replace("+00:00", "Z")
+    return (EPOCH + min(max(micros, EARLIEST), LATEST) * MICROSECOND).isoformat().replace("+00:00", "Z")
 
 
 def show_duration(micros: int) -> str:

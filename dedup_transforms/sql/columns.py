@@ -19,6 +19,7 @@ from dedup_transforms.core.errors import (
     brief,
     call,
 )
+from dedup_transforms.core.micros import NAIVE_EPOCH
 from dedup_transforms.core.records.deletes import as_bool
 from dedup_transforms.core.records.expression import Expression
 from dedup_transforms.core.records.fields import MISSING, Field, get_field
@@ -34,7 +35,6 @@ from dedup_transforms.sql.unavailable import MARK, is_unavailable
 ColumnSettings = Mapping[str, tuple[Field | Function, type] | tuple[Field | Function, type, str] | type]
 TIME_SETTINGS: Final = ("time_unit", "time_format", "timezone")
 
-_EPOCH: Final = datetime(1970, 1, 1)
 _MAX_EXPONENT: Final = 1000  # Written out, 1e999999999 would fill the memory.
 
 
@@ -83,7 +83,7 @@ class Column(NamedTuple):
 
     def _convert(self, value: Any) -> Any:
         if self.times:
-            moment = _EPOCH + timedelta(microseconds=self.times.read(value))
+            moment = NAIVE_EPOCH + timedelta(microseconds=self.times.read(value))
             return moment.isoformat(timespec="microseconds") + "Z"
         stored = _CONVERTERS[self.kind](value)
         if self.is_key and self.kind is Decimal and "." in stored:

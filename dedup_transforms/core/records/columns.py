@@ -6,7 +6,7 @@ so this file only ever repeats their answer faster. Tests hold it to that.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import datetime, timezone
+from datetime import datetime
 from functools import reduce
 from itertools import repeat
 from operator import floordiv, itemgetter, sub
@@ -19,8 +19,10 @@ from numpy.typing import NDArray
 
 from dedup_transforms.core.micros import (
     EARLIEST,
+    EPOCH,
     LATEST,
     MICROSECOND,
+    NAIVE_EPOCH,
     NANOS_PER_UNIT,
     NEVER,
     SECOND,
@@ -37,7 +39,6 @@ from dedup_transforms.core.records.times import LOOKALIKES, TimeReader, guess_un
 from dedup_transforms.core.records.versions import VersionReader, encode_instant, time_versions
 
 _NULL: Final = encode_key(None)
-_EPOCH: Final = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _ZEROED: Final = bytes.maketrans(b"123456789", b"0" * 9)
 
 
@@ -169,7 +170,7 @@ def read_times(
     if are_moments or (time_reader.times.format is None and _are_iso(values)):
         with suppress(ValueError, TypeError, OverflowError):  # a TypeError if only some have an offset
             moments: list[Any] = values if are_moments else list(map(ciso8601.parse_datetime, values))
-            epoch = _EPOCH if moments[0].tzinfo or time_reader.times.zone else _EPOCH.replace(tzinfo=None)
+            epoch = EPOCH if moments[0].tzinfo or time_reader.times.zone else NAIVE_EPOCH
             distances = map(sub, moments, repeat(epoch))
             return np.fromiter(map(floordiv, distances, repeat(MICROSECOND)), np.int64, count)
     return np.array([_read_plain(value, time_reader.times, now) for value in values], np.int64)

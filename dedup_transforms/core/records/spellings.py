@@ -8,7 +8,8 @@ from zoneinfo import ZoneInfo
 
 from ciso8601 import parse_datetime
 
-_EPOCH: Final = datetime(1970, 1, 1, tzinfo=timezone.utc)
+from dedup_transforms.core.micros import EPOCH
+
 _MONTHS: Final = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _WEEKDAY: Final = "(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)"
 _MONTH: Final = f"(?P<month>{'|'.join(_MONTHS)})"
@@ -63,7 +64,7 @@ def _read_text(text: str) -> datetime | None:
     if found := _MONGO_SHELL.fullmatch(text):
         return _read_structure({"$date": found["iso"]})
     if found := _DOT_NET.fullmatch(text):
-        return _EPOCH + timedelta(milliseconds=int(found["millis"]))
+        return EPOCH + timedelta(milliseconds=int(found["millis"]))
     return None
 
 
@@ -78,9 +79,9 @@ def _read_structure(value: Any) -> datetime | None:
             moment = parse_datetime(iso)
             return moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
         case {"$date": {"$numberLong": str(millis)}} | {"$date": int(millis)} if type(millis) is not bool:
-            return _EPOCH + timedelta(milliseconds=int(millis))
+            return EPOCH + timedelta(milliseconds=int(millis))
         case {"$timestamp": {"t": int(seconds)}}:
-            return _EPOCH + timedelta(seconds=seconds)
+            return EPOCH + timedelta(seconds=seconds)
         case {"epochSecond": int(whole), "nano": int(nanos)} | {"seconds": int(whole), "nanos": int(nanos)}:
-            return _EPOCH + timedelta(seconds=whole, microseconds=nanos // 1000)  # Java's Instant
+            return EPOCH + timedelta(seconds=whole, microseconds=nanos // 1000)  # Java's Instant
     return None

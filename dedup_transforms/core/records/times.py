@@ -17,6 +17,7 @@ from dedup_transforms.core.errors import BadRecord, Doubtful, SettingError, brie
 from dedup_transforms.core.micros import (
     EARLIEST,
     LATEST,
+    NAIVE_EPOCH,
     NANOS_PER_UNIT,
     NUMBER,
     datetime_micros,
@@ -40,8 +41,6 @@ LOOKALIKES: Final = {
     "%Y%m%d%H%M%S%f": (1970 * 10**13, 2100 * 10**13),
 }
 """Numbers that are today's times in these units or formats, and by their size would be decades away."""
-
-_EPOCH: Final = datetime(1970, 1, 1)
 
 
 class RepeatedHour(Doubtful):
@@ -138,7 +137,7 @@ class TimeReader:
             return self._read_local(moment) if self.zone and not moment.tzinfo else datetime_micros(moment)
         if number := plain_number(text):
             return self._read_number(Decimal(number))
-        today = _EPOCH + timedelta(microseconds=min(now, time.time_ns() // 1000))
+        today = NAIVE_EPOCH + timedelta(microseconds=min(now, time.time_ns() // 1000))
         if spelled := read_spelling(text) or read_date(text, today.date()):
             return self._read_local(spelled)
         raise BadRecord(
@@ -161,7 +160,7 @@ class TimeReader:
                 f"the time {brief(number)}, read in the unit {unit!r}, is outside the years 1 to 9999"
                 + self.unit_hint(number),
             )
-        return self._read_local(_EPOCH + timedelta(microseconds=micros)) if unit == "excel" else micros
+        return self._read_local(NAIVE_EPOCH + timedelta(microseconds=micros)) if unit == "excel" else micros
 
     def _read_local(self, moment: datetime) -> int:
         """A time that the clocks skipped is read with the offset from before."""
