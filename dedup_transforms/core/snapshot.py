@@ -8,7 +8,7 @@ from xxhash import xxh3_64_digest
 
 _MAGIC: Final = b"DEDUPTX\0"
 _HEADER: Final = struct.Struct("<8s24sI")  # magic, kind, version
-_CHECKSUM_BYTES: Final = 8
+CHECKSUM_BYTES: Final = 8
 
 
 def seal(kind: str, version: int, body: bytes) -> bytes:
@@ -18,7 +18,7 @@ def seal(kind: str, version: int, body: bytes) -> bytes:
 
 def unseal(kind: str, version: int, sealed: bytes) -> bytes:
     """Returns the body. Raises ValueError for damage, another kind, or a later version."""
-    content, checksum = sealed[:-_CHECKSUM_BYTES], sealed[-_CHECKSUM_BYTES:]
+    content, checksum = sealed[:-CHECKSUM_BYTES], sealed[-CHECKSUM_BYTES:]
     if sealed[: len(_MAGIC)] != _MAGIC:
         raise ValueError("this is not a dedup-transforms snapshot, or its start is damaged")
     if len(content) < _HEADER.size or xxh3_64_digest(content) != checksum:

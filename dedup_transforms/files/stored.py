@@ -13,7 +13,7 @@ from typing import IO, Final, Literal
 import msgspec
 from xxhash import xxh3_64
 
-from dedup_transforms.core.snapshot import seal, unseal
+from dedup_transforms.core.snapshot import CHECKSUM_BYTES, seal, unseal
 from dedup_transforms.files.disk import measure, replacing, sync_folder, writing
 from dedup_transforms.files.drift import KeyForm
 from dedup_transforms.files.held import Held, Parts
@@ -25,7 +25,6 @@ from dedup_transforms.formats.errors import FileError
 _KIND: Final = "files --state"
 _VERSION: Final = 4
 _LENGTH: Final = struct.Struct("<Q")
-_CHECKSUM_BYTES: Final = 8
 _PART_BYTES: Final = 96 << 13  # a whole number of rows, of three integers or four
 
 
@@ -89,7 +88,7 @@ class StoredState:
 
     def read(self) -> tuple[Contents, Held]:
         with self.path.open("rb") as file:
-            end = max(os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES, 0)
+            end = max(os.fstat(file.fileno()).st_size - CHECKSUM_BYTES, 0)
             is_whole = measure(file, end)[1].digest() == file.read()
             file.seek(0)
             envelope = file.read(len(_envelope(_VERSION)))
@@ -181,4 +180,4 @@ def _read_later(file: IO[bytes], spans: list[tuple[int, int]]) -> Parts:
 
 
 def _envelope(version: int) -> bytes:
-    return seal(_KIND, version, b"")[:-_CHECKSUM_BYTES]
+    return seal(_KIND, version, b"")[:-CHECKSUM_BYTES]
