@@ -89,6 +89,8 @@ class JsonRecords:
 
     def __init__(self, records: list[Any], slots: dict[str, str], apart: dict[int, Any]) -> None:
         self._records, self._slots, self._apart = records, slots, apart
+        self.built = None if slots or apart else records
+        """All of them, if they need no more work."""
 
     def __len__(self) -> int:
         return len(self._records)

@@ -49,6 +49,8 @@ class Values:
 
     @classmethod
     def of_all(cls, records: Parsed) -> "Values":
+        if built := getattr(records, "built", None):
+            return cls(built)
         values, record = [], records.record
         for position in range(len(records)):
             try:
