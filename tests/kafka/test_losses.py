@@ -115,6 +115,17 @@ def test_a_timestamp_that_its_topic_would_delete_or_refuse_moves_to_a_header(kaf
     assert job.outputs([sent[0]._replace(timestamp=now_ms())]) == {"unique"}
 
 
+def test_a_takeover_is_not_misled_by_an_upstream_jobs_header(kafka, run, new_traffic):
+    traffic, rules = new_traffic(), ["--key=event_id", "--allowed-lateness=1h"]
+    sent = new_event()._replace(headers=(("dedup-timestamp", b"%d" % (now_ms() - 24 * HOUR)),))
+    with run(traffic, rules=rules) as job:
+        assert job.outputs([sent]) == {"unique"}
+    kafka.delete_topic(f"{traffic.topic_of('unique')}-dedup-progress")
+    job = run(traffic, "--start-from=latest", rules=rules)
+    job.wait_until_started()
+    assert (job.outputs(events()), job.outputs([sent])) == ({"unique"}, {"duplicates"})
+
+
 def test_a_changed_byte_stops_the_job(kafka, run, new_traffic):
     traffic = new_traffic()
     first = new_event()._replace(key=b"\x8f\x01order-1")

@@ -105,9 +105,11 @@ class Takeover:
         return None, {part: max(needed[part], at) for part, at in self._earliest.items()}
 
     def _emitted(self, records: Columns) -> Marks:
-        for at, own in enumerate(records.header(TIMESTAMP_HEADER)):  # the last is as this job read it
+        for at, own in enumerate(records.header(TIMESTAMP_HEADER)):
             with suppress(ValueError, TypeError):
-                records.timestamps[at] = min(int(own), 2**62)  # type: ignore[arg-type]
+                # The header may be an upstream job's. With no lifetime, a later time does no harm.
+                least = -1 if self._rules.lifetime else records.timestamps[at]
+                records.timestamps[at] = max(min(int(own), 2**62), least)  # type: ignore[arg-type]
         reading = read_records(self._plan.settings, records, LATEST, seeds=True)
         since, insert = self._plan.outputs.seen_since, self._plan.outputs.insert
         for at, problem in reading.problems.items():
