@@ -12,11 +12,19 @@ from tests.kafka.test_registry import Producers
 FLAGS = ("--key=id", "--key-topic", "--discard=tombstones", "--allowed-lateness=10m", *OPTIONS)
 
 
-def test_a_function_of_ones_own(flink, traffic):
+def test_a_function_of_ones_own_is_on_trial_until_any_reader_has_a_valid_record(flink, traffic):
     parse = "--parse=tests.kafka.values:split_fields"
     with Job(flink, [*KAFKA_COMMAND, *traffic.flags(), parse, *FLAGS]) as job:
         (tombstone,) = traffic.send([Message(b"k", None, now_ms())], valid=False)
-        for value, output in ((b"a|1", "unique"), (b"a|2", "duplicates"), (b"a", "invalid")):
+        logged = len(flink.worker_log())
+        traffic.send([Message(b"k", b"?", now_ms())], partition=0, valid=False)
+        job.wait_for("it was held", lambda: "No record is valid yet" in flink.worker_log()[logged:])
+        job.wait_for_checkpoint()
+        assert not traffic.received()
+        traffic.send([Message(b"k", b"a|1", now_ms())], partition=1)
+        job.wait_for("another reader's record freed it", lambda: traffic.has_come_out([1, 2]))
+        assert (traffic.outputs_of([1]), traffic.outputs_of([2])) == ({"invalid"}, {"unique"})
+        for value, output in ((b"a|2", "duplicates"), (b"a", "invalid")):
             assert outputs(job, traffic, [Message(b"k", value, now_ms())]) == {output}
     assert not traffic.has_come_out([tombstone])
 

@@ -64,9 +64,10 @@ def test_what_never_came_out_does_once_and_the_job_never_emits_it_again(start, k
         job.outputs([seen, *filler(HOUR)])
         late(job, [seen, new, new, event("seen", 0, amount=2)], *flags)
         counts = "2 duplicates, 1 conflicts, 0 left\n"
-        without_table = run("recover", *traffic.flags(), *RULES, *flags[2:])
-        assert without_table.status
-        assert "the job fills the table 't'" in without_table.err
+        for table in ([], [flags[0], "--output-table=other"]):
+            refused = run("recover", *traffic.flags(), *RULES, *table, *flags[2:])
+            assert refused.status
+            assert "the job fills the table 't'" in refused.err
         assert recover(traffic, *flags, "--dry-run") == f"4 late records: 1 to recover, {counts}"
         assert recover(traffic, *flags) == f"4 late records: 1 recovered, {counts}"
         assert recover(traffic, *flags).startswith("0 late records")

@@ -59,6 +59,7 @@ class ReadFn(WiredFn):
         self._have_read.add(key)
         tick = messages.decode_tick(message[1])
         sharing = _READERS.get(self.wired().job, key, tick.attempt, lambda: self._new_reader(key, tick))
+        sharing.reader.is_proven = tick.generation.proves(self.wired().topology.plan.parser)
         deadline = time.monotonic() + SECONDS_IN_A_CALL
         for _batch in range(BATCHES_IN_A_CALL):
             batch, sent = sharing.read(tick.number)

@@ -54,4 +54,4 @@ class Election:
         self._is_chosen = self._is_chosen and all(own.partition for own in taken)
 
     def _lose(self, *_: Any) -> None:
-        self._is_chosen = None
+        self._is_chosen, self._joined_at = None, time.monotonic()

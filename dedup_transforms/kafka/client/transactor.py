@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import repeat
+from itertools import starmap
 from typing import Any, Final
 
 from confluent_kafka import KafkaError, KafkaException, Producer
@@ -76,16 +76,18 @@ class Transactor:
                 self._producer.begin_transaction()
                 self._is_open = True
             # By position, which takes a third less time. The two Nones are callbacks.
-            arguments = (
-                repeat(topic),
+            topics, partitions, nones = ([own] * len(records) for own in (topic, partition, None))
+            columns = (
                 records.values,
                 records.keys,
-                repeat(partition),
-                repeat(None),
-                repeat(None),
+                partitions,
+                nones,
+                nones,
+                records.timestamps,
+                records.headers,
             )
             try:
-                deque(map(produce, *arguments, records.timestamps, records.headers), maxlen=0)
+                deque(starmap(produce, zip(topics, *columns, strict=True)), maxlen=0)
             except KafkaException:
                 self._raise_failure()
                 raise

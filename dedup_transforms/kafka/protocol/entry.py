@@ -10,6 +10,8 @@ from dedup_transforms.kafka.protocol.plan import Routing
 from dedup_transforms.kafka.protocol.position import Place, Position, Span, advance
 
 FORMAT: Final = 2
+ANY_PARSER: Final = "any"
+"""Format 1 doesn't say."""
 _PIECE: Final = 90_000
 _MOST_STRETCHES: Final = 24
 
@@ -28,13 +30,16 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True):
     routing: Routing
     settings: dict[str, str]
     parser: str = ""
-    """The one that last gave a valid record. A lane's writer changes it."""
+    """The one that last gave a valid record, or ANY_PARSER. A lane's writer changes it."""
     table: str = ""
     """The name of the one that the job fills, if any."""
     overlap: list[tuple[Partition, int]] = []
     """Below these offsets, an earlier lane may have settled records that are above a lane's position."""
     lost: int = NEVER
     """The newest time of any mark that is only in a savepoint."""
+
+    def proves(self, parser: str) -> bool:
+        return self.parser in (parser, ANY_PARSER)
 
 
 class Stretch(msgspec.Struct, frozen=True, array_like=True):

@@ -63,7 +63,7 @@ def continuing(plan: Plan, generation: Generation) -> Plan:
     """The plan, reading records as this generation does. Raises JobError if its settings are others."""
     try:
         settings = plan.settings.continuing(generation.settings)
-        return with_fields(plan, settings=settings, has_new_parser=generation.parser not in ("", plan.parser))
+        return with_fields(plan, settings=settings, is_proven=generation.proves(plan.parser))
     except ChangedSettings as error:
         raise JobError(
             f"the outputs were written with other settings: {error.changes}. Put them back, or delete the"
@@ -199,7 +199,7 @@ class Opening:
             routing=plan.routing,
             settings=plan.settings.describe(),
             parser=old.parser if old else "",
-            table=self._target.insert.table if self._target.insert else "",
+            table=self._target.table,
             overlap=[(part, offset) for part, offset in overlap.items() if offset > position[part].offset],
             lost=takeover.lost if takeover else self._lost,
         )

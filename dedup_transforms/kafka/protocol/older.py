@@ -13,7 +13,7 @@ from dedup_transforms.core.rules.ledger import make_rows
 from dedup_transforms.core.rules.rules import UNIQUE, Rules
 from dedup_transforms.core.rules.table import Rows
 from dedup_transforms.kafka.client.batch import Partition
-from dedup_transforms.kafka.protocol.entry import Entry, Generation
+from dedup_transforms.kafka.protocol.entry import ANY_PARSER, Entry, Generation
 from dedup_transforms.kafka.protocol.plan import Routing
 from dedup_transforms.kafka.protocol.position import Place, Span
 
@@ -88,6 +88,7 @@ class OlderEntry(Entry, kw_only=True):
     def decode(cls, value: bytes) -> "OlderEntry":
         own = msgspec.msgpack.decode(value, type=_Stored)
         generation = Generation(
+            parser=ANY_PARSER,
             id=own.serial.epoch,
             job=own.job,
             history=HISTORY,

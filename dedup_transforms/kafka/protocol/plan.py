@@ -83,6 +83,10 @@ class Target:
         return self.topics.get("unique")
 
     @property
+    def table(self) -> str:
+        return self.insert.table if self.insert else ""
+
+    @property
     def progress(self) -> str:
         return f"{self.name}-dedup-progress"
 
@@ -113,13 +117,16 @@ class Plan:
     routing: Routing = field(default_factory=Routing)
     job: str = field(default_factory=lambda: uuid4().hex)
     """Names this submission, which a runner may start many times."""
-    has_new_parser: bool = False
-    """Whether the progress was made with another."""
+    is_proven: bool = False
+    """Whether its parser has given a valid record, by the progress topic."""
 
     @property
     def parser(self) -> str:
         parse = value_parser(self.settings.parse)
-        return str(getattr(parse, "url", None) or getattr(parse, "__qualname__", type(parse).__name__))
+        if hasattr(parse, "has_schemas"):
+            return str(parse.url)
+        named = parse if hasattr(parse, "__name__") else type(parse)
+        return f"{getattr(named, '__module__', '')}:{named.__name__}"
 
     @property
     def outputs(self) -> Target:

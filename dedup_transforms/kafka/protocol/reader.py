@@ -18,7 +18,7 @@ from dedup_transforms.kafka.client.broker import Broker, Topic, require_topics
 from dedup_transforms.kafka.client.cursor import MOST_RECORDS
 from dedup_transforms.kafka.errors import Interrupted, JobError
 from dedup_transforms.kafka.protocol.plan import Plan, Source
-from dedup_transforms.kafka.protocol.position import ERA, Place, Position, Span, is_unread
+from dedup_transforms.kafka.protocol.position import ERA, Place, Position, Span
 from dedup_transforms.kafka.protocol.reading import Batch, name_topics, read_records
 from dedup_transforms.kafka.protocol.trial import Trial
 from dedup_transforms.kafka.protocol.watermark import WAKING, PartitionTime, awake, believe_idle
@@ -68,6 +68,8 @@ class Reader:
         """How many offsets were left to read, if the brokers answered when they were last asked."""
         self.unread = 0
         """How many the last batch left in its own partitions."""
+        self.is_proven = plan.is_proven
+        """It is set when another reader has passed the trial."""
         self._broker, self._plan, self._clock, self._pause = broker, plan, clock, pause
         self._number, self._count = number, count
         self._places = {part: place for part, place in awake(position).items() if self._owns(part)}
@@ -77,8 +79,7 @@ class Reader:
         self._cursor = broker.cursor()
         self._most = _SMALLEST_BATCH * 4
         self._reported, self._reported_at = dict(self._places), clock()
-        is_untried = plan.has_new_parser or is_unread(position.values())
-        self._trial = Trial(plan.settings) if is_untried and plan.target and plan.target.has_trial else None
+        self._trial = Trial(plan.settings) if plan.target and plan.target.has_trial else None
         self._unparsed: Fetch | None = None
         self._failed_at, self._context = NEVER, copy_context()
         self._survey(Fetch(), require_topics(broker, plan.source.topics))
@@ -133,15 +134,15 @@ class Reader:
         )
 
     def _must_hold_back(self, trial: Trial, fetch: Fetch, reading: Reading) -> bool:
-        """Records that are held back are read again. One of several readers holds none, or all would wait."""
-        has_held = trial.invalid > 0 and self._count == 1
-        if trial.is_passed(fetch.records, reading) or fetch.lost:
+        """Records that are held back are read again."""
+        has_held = trial.invalid > 0
+        if self.is_proven or trial.is_passed(fetch.records, reading) or fetch.lost:
             self._trial = None
             self._assign(set(self._places) - self._unassigned if has_held else set())
             return has_held
-        if holds := trial.invalid > 0 and self._count == 1:
+        if trial.invalid:
             trial.say_waiting()
-        return holds
+        return trial.invalid > 0
 
     def _owns(self, partition: Partition) -> bool:
         topics, (name, number) = self._plan.source.topics, partition

@@ -132,10 +132,9 @@ class Writer:
                 on_time = ~np.isin(verdicts, (LATE, Verdict.INVALID, UNSETTLED))
                 newest = max(newest, int(own.batch.times()[on_time].max(initial=NEVER)))
             self._fence.transactor.flush()
+        has_valid = any((own.batch.times() != NEVER).any() for own in judged)
         entry = last.next(
-            generation=replace(last.generation, parser=self._plan.parser)
-            if newest != NEVER
-            else last.generation,
+            generation=replace(last.generation, parser=self._plan.parser) if has_valid else last.generation,
             places=list(advance(last.position, (span.end for span in spans)).values()),
             watermark=judged[-1].watermark,
             floor=max(last.floor, self._rules.horizon(judged[-1].watermark)),

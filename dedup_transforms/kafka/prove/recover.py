@@ -72,10 +72,10 @@ class Recovery:
         self._progress = Progress(self._broker, plan)
         if isinstance(self._progress.lasts[0], OlderEntry):
             raise JobError("the progress is that of release 0.2.0: start the job under this one first")
-        if (table := self._progress.lasts[0].generation.table) and not self._target.insert:
+        if (table := self._progress.lasts[0].generation.table) not in ("", self._target.table):
             raise JobError(
                 f"the job fills the table {brief(table)}, which would lack the recovered records: give its"
-                " --output-db and --output-table too"
+                " --output-db and --output-table"
             )
         self._plan, self._rules = self._progress.plan, plan.settings.rules
         self._inputs, self._outputs = plan.source.topics, OutputTopics(self._broker, plan, clock())

@@ -21,7 +21,7 @@ from dedup_transforms.kafka.client.batch import Partition
 from dedup_transforms.kafka.client.broker import Broker
 from dedup_transforms.kafka.errors import Fenced, JobError
 from dedup_transforms.kafka.protocol.changelog import Changelog, Tail
-from dedup_transforms.kafka.protocol.entry import Entry
+from dedup_transforms.kafka.protocol.entry import Entry, Generation
 from dedup_transforms.kafka.protocol.generation import OTHER_OUTPUT, Held, Opening
 from dedup_transforms.kafka.protocol.lane import Frontier
 from dedup_transforms.kafka.protocol.plan import Plan
@@ -55,6 +55,8 @@ class Coordinator:
         """Its own reader, once it reads."""
         self._broker, self._topology, self._plan, self._clock = broker, topology, topology.plan, clock
         self._watermarks: dict[int, int] = {}
+        self._proven: Generation | None = None
+        """As a lane has it that has committed a valid record."""
         self._steps = self._run_with_lanes() if topology.plan.target else self._run_alone()
 
     def step(self) -> Step:
@@ -119,7 +121,9 @@ class Coordinator:
                     if not self._follow(tail, _FOLLOW_SECONDS):
                         break
                 self._move(tick=self.checkpoint.tick + 1)
-                tick = Tick(self.attempt, self.checkpoint.tick, generation, list(start.values()))
+                tick = Tick(
+                    self.attempt, self.checkpoint.tick, self._proven or generation, list(start.values())
+                )
                 yield Step([Sent(names.TICKS, key, tick) for key in self._topology.reader_keys])
 
     def _are_steps_the_output(self) -> bool:
@@ -175,6 +179,8 @@ class Coordinator:
             if entry.generation.id != self.checkpoint.generation or entry.is_closed:
                 raise Fenced
             numbers[lane], self._watermarks[lane] = entry.number, entry.watermark
+            if entry.generation.proves(self._plan.parser):
+                self._proven = entry.generation
             if lane == 0:
                 self._pass([span.end for span in entry.spans])
                 self._move(number=entry.number)
