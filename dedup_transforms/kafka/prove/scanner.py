@@ -80,7 +80,7 @@ class Scanner:
                 if fetch.runs[0].partition[0] in self.plan.source.topics:
                     name_topics(self.plan.settings, fetch)
                 spots = np.concatenate(
-                    [np.add(run.offsets, self.origins[run.partition]) for run in fetch.runs]
+                    [np.fromiter(run.offsets, np.int64) + self.origins[run.partition] for run in fetch.runs]
                 )
                 chunk = Chunk(fetch.records, spots, fetch.unreadable_headers)
                 if len((chunk := chunk.take(self.are_below(spots, ends))).spots):

@@ -4,6 +4,7 @@ import pickle
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Final
 
 import numpy as np
@@ -43,6 +44,8 @@ class Spool:
         self._held: list[tuple[Table, NDArray[np.uint16]]] = []
         self._count = 0
         self._parts: dict[int, list[int]] = defaultdict(list)
+        self._pool = ThreadPoolExecutor(1)  # sorting and writing need no interpreter, so reading goes on
+        self._storing: Future[None] = self._pool.submit(lambda: None)
 
     def add(self, rows: Table, piles: NDArray[np.int64]) -> None:
         self._held.append((rows, piles.astype(np.uint16)))
@@ -52,6 +55,7 @@ class Spool:
 
     def parts(self, pile: int) -> Iterator[Table]:
         self._flush()
+        self._storing.result()
         for offset in self._parts[pile]:
             self._file.seek(offset)
             yield pickle.load(self._file)
@@ -60,13 +64,17 @@ class Spool:
         return join([np.empty(0, self.dtype), *self.parts(pile)])
 
     def close(self) -> None:
+        self._pool.shutdown()
         self._file.close()
 
     def _flush(self) -> None:
-        if not self._count:
-            return
-        rows, piles = join([rows for rows, _ in self._held]), np.concatenate([own for _, own in self._held])
-        self._held, self._count = [], 0
+        if self._count:
+            self._storing.result()
+            self._storing = self._pool.submit(self._store, self._held)
+            self._held, self._count = [], 0
+
+    def _store(self, held: list[tuple[Table, NDArray[np.uint16]]]) -> None:
+        rows, piles = join([rows for rows, _ in held]), np.concatenate([own for _, own in held])
         parts = np.split(rows.take(piles.argsort(kind="stable")), np.bincount(piles).cumsum()[:-1])
         with writing(f"a temporary file in {tempfile.gettempdir()}"):
             for pile, part in enumerate(parts):

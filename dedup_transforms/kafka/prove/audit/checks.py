@@ -35,7 +35,7 @@ class Originals(NamedTuple):
 
 def pair(wanted: Numbers, offered: Numbers) -> Numbers:
     """For each that is wanted, the position of an equal one, or NOWHERE. Each is taken once, in order."""
-    own, order = wanted.argsort(kind="stable"), offered.argsort(kind="stable")
+    own, order = _stable_order(wanted), _stable_order(offered)
     wanted, offered = wanted[own], offered[order]
     at = offered.searchsorted(wanted) + np.arange(len(wanted)) - wanted.searchsorted(wanted)
     is_found, found = at < offered.searchsorted(wanted, "right"), np.full(len(wanted), NOWHERE)
@@ -91,6 +91,13 @@ def find_originals(rows: Table, is_emitted: NDArray[np.bool_], settings: Setting
     earliest = np.minimum.reduceat(rows["stamp"], np.flatnonzero(chain_starts))[chains]
     back = order.argsort()
     return Originals(ways[back], spots[back], earliest[back])
+
+
+def _stable_order(labels: Numbers) -> Numbers:
+    """Two quick sorts take half the time of a stable one."""
+    order = labels.argsort()
+    ranks = np.cumsum(np.diff(labels.take(order), prepend=0) != 0)
+    return np.sort(ranks << 32 | order) & 2**32 - 1
 
 
 def _axis(rows: Table, settings: Settings) -> tuple[Numbers, int]:

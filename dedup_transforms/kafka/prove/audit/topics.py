@@ -67,8 +67,8 @@ class Topics:
         The headers that the job adds are no part of the content, but for the one that is a part of the key.
         """
         own = Columns(records.keys, records.values, records.timestamps.copy(), records.headers.copy())
-        sources, recovered = np.full(len(own), NOWHERE), []
-        for at, found in enumerate(own.headers) if any(own.headers) else ():
+        sources, recovered, has_headers = np.full(len(own), NOWHERE), [], any(own.headers)
+        for at, found in enumerate(own.headers) if has_headers else ():
             kept = [one for one in found or () if one[0][:6] != "dedup-" or one[0] == TOPIC_HEADER]
             if found and len(kept) < len(found):
                 restore_timestamp(own, at)
@@ -79,7 +79,7 @@ class Topics:
                     sources[at] = self._origins[partition] + int(offset) if is_known else ELSEWHERE
                 if (added.get(headers.RECOVERED) or b"").startswith(self._late):
                     recovered.append(at)
-        others = [tuple(found) if found else () for found in own.headers]
+        others = [tuple(found) if found else () for found in own.headers] if has_headers else [()] * len(own)
         contents = np.fromiter(map(hash, zip(own.keys, own.values, others, strict=True)), np.int64, len(own))
         return contents, own.stamps(), sources, recovered
 
