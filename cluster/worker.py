@@ -19,6 +19,8 @@ def main() -> None:
     from google.protobuf import json_format, text_format
 
     gc.enable()
+    for name in _UNUSED:  # pyarrow would take the placeholder for pandas itself
+        del sys.modules[name]
     parser = argparse.ArgumentParser()
     parser.add_argument("--id", required=True)
     parser.add_argument("--provision_endpoint", required=True)
