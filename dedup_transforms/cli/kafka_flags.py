@@ -131,7 +131,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the event time from which the unique topic is whole, if retention has cut it",
     )
     outputs.add_argument(
-        "--allow-lost-output", action="store_true", help="go on when the unique topic has lost records"
+        "--allow-lost-output",
+        action="store_true",
+        help="go on when the unique topic or the table has lost records",
     )
     outputs.add_argument("--output-topic", metavar="TOPIC", help="for unique records, or the latest ones")
     outputs.add_argument(

@@ -30,6 +30,8 @@ def run(args: argparse.Namespace, beam_args: Sequence[str]) -> int:
     _refuse_what_is_unsure(plan)
     with scanning(request, Failure) as scanner:
         recovery = Recovery(scanner, wall_clock)
+        if request.table:
+            request.table.refuse_if_gone(plan.outputs, scanner.broker)
         try:
             recovery.run(writes=not args.only_counts)
         except Fenced:

@@ -68,6 +68,9 @@ def test_what_never_came_out_does_once_and_the_job_never_emits_it_again(start, k
             refused = run("recover", *traffic.flags(), *RULES, *table, *flags[2:])
             assert refused.status
             assert "the job fills the table 't'" in refused.err
+        elsewhere = run("recover", *traffic.flags(), *RULES, flags[0] + "2", *flags[1:])
+        assert elsewhere.status
+        assert "is in another database" in elsewhere.err
         assert recover(traffic, *flags, "--dry-run") == f"4 late records: 1 to recover, {counts}"
         assert recover(traffic, *flags) == f"4 late records: 1 recovered, {counts}"
         assert recover(traffic, *flags).startswith("0 late records")

@@ -96,6 +96,23 @@ def test_the_topic_stays_in_the_key_in_a_table_and_a_takeover(tmp_path, kafka, t
         assert connection.execute("SELECT count(*) FROM t").fetchone() == (2,)
 
 
+def test_a_restart_that_would_miss_the_jobs_table_is_refused(tmp_path, traffic):
+    table = [f"--output-db=sqlite:///{tmp_path}/events.db", "--output-table=t"]
+    for flags in ([], table):
+        with Inline(tmp_path, traffic, *flags) as job:
+            assert job.outputs([new_event()]) == {"unique"}
+    for cause, flags in {
+        "has filled the table 't'": [],
+        "another database": [table[0] + "2", table[1]],
+    }.items():
+        with Inline(tmp_path, traffic, *flags) as job:
+            status, line = job.last_words()
+        assert (status, cause in line) == (2, True)
+    for flags in (["--allow-lost-output"], []):
+        with Inline(tmp_path, traffic, *flags) as job:
+            assert job.outputs([new_event()]) == {"unique"}
+
+
 def test_a_function_of_ones_own(tmp_path, traffic):
     rules = ["--parse=tests.kafka.values:split_fields", "--key=id", "--allowed-lateness=1h"]
     with Inline(tmp_path, traffic, rules=rules) as job:

@@ -139,6 +139,13 @@ class Opening:
                 raise JobError(
                     "another job was started on the same outputs, and has replaced this one: cancel it"
                 )
+            if (table := last.generation.table) and not (
+                self._target.table or self._target.allow_lost_output
+            ):
+                raise JobError(
+                    f"the job has filled the table {brief(table)}, which would lack the next records: give"
+                    " its --output-db and --output-table. To leave it, start once with --allow-lost-output"
+                )
             if held or not all(_is_blank(own) for _, own in lanes):
                 self.plan = continuing(self.plan, last.generation)
         if last is None or isinstance(last, OlderEntry):

@@ -7,6 +7,7 @@ from dedup_transforms.core.errors import brief
 from dedup_transforms.kafka.client.batch import Columns
 from dedup_transforms.kafka.client.broker import Broker
 from dedup_transforms.kafka.errors import JobError
+from dedup_transforms.kafka.protocol.changelog import Changelog
 from dedup_transforms.kafka.protocol.plan import Target
 from dedup_transforms.kafka.protocol.reading import Problem
 from dedup_transforms.log import warn
@@ -28,15 +29,21 @@ class TableInsert:
 
     def check(self, target: Target, broker: Broker | None) -> None:
         """Makes the table if it is missing, unless the job would go on after the rows that it had."""
-        table, is_strict = self.writer.table, not (target.unique or target.allow_lost_output)
+        if broker:
+            self.refuse_if_gone(target, broker)
+        self.writer.table.check()
+
+    def refuse_if_gone(self, target: Target, broker: Broker) -> None:
         # In this order, since a replica makes the table before the topic.
-        if broker and is_strict and broker.topics([target.progress]) and not table.exists():
+        if target.allow_lost_output or not broker.topics([target.progress]) or self.writer.table.exists():
+            return
+        last = Changelog(broker, (target.progress, 0), stable=True).last()
+        if not target.unique or (last and last.generation.table == self.table):
             raise JobError(
-                f"the table {brief(table.name)} is gone, with the rows that this job wrote. To fill it again,"
-                f" delete the topic {brief(target.progress)}, and start once with no --group-id or"
-                " --start-from. To go on without them, start once with --allow-lost-output"
+                f"the table {brief(self.table)} is gone, with the rows that this job wrote, or is in another"
+                f" database. To fill it again, delete the topic {brief(target.progress)}, and start once with"
+                " no --group-id or --start-from. To go on without them, start once with --allow-lost-output"
             )
-        table.check()
 
     def __call__(self, records: Columns) -> dict[int, Problem]:
         failed = self.writer.write(records.elements(), records.stamps().tolist())

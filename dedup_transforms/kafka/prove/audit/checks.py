@@ -97,7 +97,8 @@ def _stable_order(labels: Numbers) -> Numbers:
     """Two quick sorts take half the time of a stable one."""
     order = labels.argsort()
     ranks = np.cumsum(np.diff(labels.take(order), prepend=0) != 0)
-    return np.sort(ranks << 32 | order) & 2**32 - 1
+    stable: Numbers = np.sort(ranks << 32 | order) & 2**32 - 1
+    return stable
 
 
 def _axis(rows: Table, settings: Settings) -> tuple[Numbers, int]:
