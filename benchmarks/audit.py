@@ -1,7 +1,6 @@
 """The audit's speed beside the inline job's, and its memory, on a backlog of the standard workload."""
 
 import argparse
-import contextlib
 import json
 import os
 import subprocess
@@ -11,10 +10,12 @@ import time
 from pathlib import Path
 
 import msgspec
-from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka import Producer
 
 from benchmarks.workload import LATENESS_S, events
 from cluster.kafka import Kafka
+from dedup_transforms.kafka.client.broker import Broker
+from dedup_transforms.kafka.client.settings import ClientSettings
 
 
 def fill(kafka: Kafka, topic: str, count: int) -> None:
@@ -46,11 +47,11 @@ def measure(kafka: Kafka, count: int) -> None:
     print(f"{count:,} records, at a load of {os.getloadavg()[0]:.1f}:")
 
     began, job = time.perf_counter(), subprocess.Popen([*program, "kafka", *flags], stderr=subprocess.DEVNULL)
-    with contextlib.closing(Consumer({"bootstrap.servers": kafka.address, "group.id": topic})) as group:
-        while group.committed([TopicPartition(topic, 0)], 60)[0].offset < count:
-            if job.poll() is not None:
-                sys.exit("The job ended.")
-            time.sleep(0.1)
+    broker = Broker(ClientSettings(kafka.address))  # which waits for a new broker's coordinator
+    while broker.committed(topic, [(topic, 0)]).get((topic, 0), 0) < count:
+        if job.poll() is not None:
+            sys.exit("The job ended.")
+        time.sleep(0.1)
     job.terminate()
     rates = finish("job", job, began, count)
 
