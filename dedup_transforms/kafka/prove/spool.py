@@ -4,7 +4,7 @@ import pickle
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, Final
 
 import numpy as np
@@ -14,6 +14,7 @@ from dedup_transforms.core.records.parsed import Reading
 from dedup_transforms.core.rules.table import DIGEST, HIGH, LOW, TIME
 from dedup_transforms.core.settings import Settings
 from dedup_transforms.files.disk import writing
+from dedup_transforms.formats.background import Background
 
 Table = NDArray[Any]
 """Rows with named fields."""
@@ -44,8 +45,7 @@ class Spool:
         self._held: list[tuple[Table, NDArray[np.uint16]]] = []
         self._count = 0
         self._parts: dict[int, list[int]] = defaultdict(list)
-        self._pool = ThreadPoolExecutor(1)  # sorting and writing need no interpreter, so reading goes on
-        self._storing: Future[None] = self._pool.submit(lambda: None)
+        self._background = Background()
 
     def add(self, rows: Table, piles: NDArray[np.int64]) -> None:
         self._held.append((rows, piles.astype(np.uint16)))
@@ -55,7 +55,7 @@ class Spool:
 
     def parts(self, pile: int) -> Iterator[Table]:
         self._flush()
-        self._storing.result()
+        self._background.wait()
         for offset in self._parts[pile]:
             self._file.seek(offset)
             yield pickle.load(self._file)
@@ -64,13 +64,12 @@ class Spool:
         return join([np.empty(0, self.dtype), *self.parts(pile)])
 
     def close(self) -> None:
-        self._pool.shutdown()
+        self._background.close()
         self._file.close()
 
     def _flush(self) -> None:
         if self._count:
-            self._storing.result()
-            self._storing = self._pool.submit(self._store, self._held)
+            self._background.start(partial(self._store, self._held))
             self._held, self._count = [], 0
 
     def _store(self, held: list[tuple[Table, NDArray[np.uint16]]]) -> None:
